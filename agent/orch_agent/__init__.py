@@ -1,0 +1,1 @@
+"""Lives in a training process: counts steps and runs in-process profilers."""

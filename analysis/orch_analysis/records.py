@@ -1,0 +1,141 @@
+"""What a worker writes beside the raw files of a live session.
+
+These are a stored format: add fields with defaults, and never rename or remove one.
+All times are Unix nanoseconds on the clock of the node that took them.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+SCHEMA_VERSION = 1
+
+RANK_RECORD = "capture.json"
+PROCESS_TABLE = "process.parquet"
+NODE_RECORD = "node.json"
+SYSTEM_TABLE = "system.parquet"
+GPU_TABLE = "gpu.parquet"
+
+# Ranges that the agent adds to a trace, besides `ProfilerStep#N`.
+FORWARD_RANGE = "orch::forward"
+MODULE_RANGE_PREFIX = "nn.Module: "
+
+
+def trace_name(rank: int) -> str:
+    return f"rank-{rank}.pt.trace.json.gz"
+
+
+def cprofile_name(rank: int) -> str:
+    return f"rank-{rank}.prof"
+
+
+class Boundary(Struct, omit_defaults=True):
+    """The moment at which one step ends and `step` begins."""
+
+    step: int
+    """Numbered as in the trace. A rank that skips a step falls behind: trust `sequences`."""
+    time_ns: int
+    sequences: dict[str, int] = {}
+    """Operations issued so far in each process group. gloo counts sends and receives too."""
+    cpu_ns: int | None = None
+    """The training thread's running total, read only while a session is armed."""
+    runqueue_wait_ns: int | None = None
+    """Likewise: time for which the thread was ready to run and had no core."""
+
+
+class Pause(Struct):
+    """A stretch in which the training thread could not do the job's work."""
+
+    start_ns: int
+    duration_ns: int
+    what: str
+    """For a garbage collection, `gen0` to `gen2`. For orch's own, the action."""
+
+
+class RangeTiming(Struct):
+    """Host time in one named range over the window."""
+
+    name: str
+    count: int
+    total_ns: int
+
+
+class AgentRecord(Struct, kw_only=True):
+    """What the agent in a rank knows about a session."""
+
+    python_version: str
+    torch_version: str | None
+    step_source: Literal["optimizer", "manual", "forward"] | None
+    thread_id: int | None
+    """The training thread, as `threading.get_ident()` and py-spy number it."""
+    groups: dict[str, list[int]]
+    """The global ranks in each process group that this rank belongs to."""
+    boundaries: list[Boundary]
+    """In order: recent unprofiled steps, the lead-in, the window, and a few steps after it."""
+    lead_in_step: int | None
+    """The first step that a profiler touched. Earlier ones ran at the job's own speed."""
+    first_step: int | None
+    end_step: int | None
+    """The window is `range(first_step, end_step)`. Both are None if it never opened."""
+    gc_pauses: list[Pause]
+    own_pauses: list[Pause]
+    ranges: list[RangeTiming] = []
+    ended_early: str | None = None
+
+
+class StackFile(Struct, kw_only=True):
+    """One process's py-spy samples, in py-spy's chrometrace format, gzipped."""
+
+    name: str
+    role: Literal["rank", "loader"]
+    pid: int
+    origin_ns: int
+    """The time that the file's `ts` counts from, good to a few milliseconds."""
+    rate_hz: int
+
+
+class RankRecord(Struct, kw_only=True):
+    """The index of one rank's folder. A sampler that did not run leaves no file."""
+
+    schema_version: int = SCHEMA_VERSION
+    rank: int
+    world_size: int | None
+    node: str
+    pid: int
+    script: str | None
+    cwd: str | None
+    start_ns: int
+    end_ns: int
+    """The window. Samplers outside the process start before it and stop after it."""
+    gpu_uuids: list[str] = []
+    agent: AgentRecord | None = None
+    stacks: list[StackFile] = []
+
+
+class BusyProcess(Struct, kw_only=True):
+    """A process that used much of the node's CPU while the samplers ran."""
+
+    pid: int
+    name: str
+    cpu_cores: float
+    owner: Literal["job", "orch", "other"]
+    """`job` is a profiled rank itself or its loader worker."""
+
+
+class GpuDevice(Struct, kw_only=True):
+    uuid: str
+    name: str | None
+    unavailable: dict[str, str] = {}
+    """The reason for each column that NVML would not give."""
+
+
+class NodeRecord(Struct, kw_only=True):
+    """The index of one node's folder."""
+
+    schema_version: int = SCHEMA_VERSION
+    node: str
+    cpu_count: int | None
+    start_ns: int
+    end_ns: int
+    busiest: list[BusyProcess] = []
+    gpus: list[GpuDevice] = []

@@ -1,0 +1,1 @@
+"""Profile a running distributed PyTorch job."""

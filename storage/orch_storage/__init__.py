@@ -1,0 +1,1 @@
+"""Session specs and manifests, the key layout, reads and writes. Internal."""

@@ -1,0 +1,1 @@
+"""One worker per node: finds ranks, runs samplers, reduces and uploads. Internal."""
