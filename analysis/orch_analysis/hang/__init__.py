@@ -1,0 +1,1 @@
+"""Hangs: which ranks the others wait for, from flight-recorder dumps and stacks."""
