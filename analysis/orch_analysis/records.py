@@ -11,10 +11,10 @@ from msgspec import Struct
 SCHEMA_VERSION = 1
 
 RANK_RECORD = "capture.json"
-PROCESS_TABLE = "process.parquet"
+PROCESS_TABLE = "process"
 NODE_RECORD = "node.json"
-SYSTEM_TABLE = "system.parquet"
-GPU_TABLE = "gpu.parquet"
+SYSTEM_TABLE = "system"
+GPU_TABLE = "gpu"
 
 # Ranges that the agent adds to a trace, besides `ProfilerStep#N`.
 FORWARD_RANGE = "orch::forward"
@@ -27,6 +27,14 @@ def trace_name(rank: int) -> str:
 
 def cprofile_name(rank: int) -> str:
     return f"rank-{rank}.prof"
+
+
+def table_part(table: str, part: int) -> str:
+    return f"{table}-{part:05d}.parquet"
+
+
+def table_parts(table: str) -> str:
+    return f"{table}-*.parquet"
 
 
 class Boundary(Struct, omit_defaults=True):
@@ -125,6 +133,7 @@ class BusyProcess(Struct, kw_only=True):
 class GpuDevice(Struct, kw_only=True):
     uuid: str
     name: str | None
+    ranks: list[int] = []
     unavailable: dict[str, str] = {}
     """The reason for each column that NVML would not give."""
 
@@ -137,5 +146,7 @@ class NodeRecord(Struct, kw_only=True):
     cpu_count: int | None
     start_ns: int
     end_ns: int
+    steps: int | None = None
+    """How many steps the window holds."""
     busiest: list[BusyProcess] = []
     gpus: list[GpuDevice] = []
