@@ -140,6 +140,8 @@ class Trace(Struct, kw_only=True):
     """Repairs and dropped events. They do not name the file: the caller knows it."""
     cut_off: bool
     """The file ends early, so the rows are only its first ones."""
+    dropped: tuple[int, ...] = ()
+    """Where the events that were left out for their times stood, had they been rows."""
 
     def __len__(self) -> int:
         return len(self.kind)
