@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 Role = Literal["rank", "loader"]
+ROLES: tuple[Role, ...] = ("rank", "loader")
 
 
 class Frame(NamedTuple):
@@ -13,16 +14,17 @@ class Frame(NamedTuple):
     file: str
     """As the sampler gave it. Empty for free text."""
     line: int | None = None
-    own: bool = False
-    """Whether this is the user's own code, as opposed to a library's."""
+
+    @property
+    def file_name(self) -> str:
+        return self.file.replace("\\", "/").rpartition("/")[2]
 
     @property
     def location(self) -> str:
         """For instance `data.py:52 in decode`."""
-        name = self.file.replace("\\", "/").rpartition("/")[2]
-        if not name:
+        if not self.file:
             return self.function
-        return f"{name}{f':{self.line}' if self.line else ''} in {self.function}"
+        return f"{self.file_name}{f':{self.line}' if self.line else ''} in {self.function}"
 
 
 Stack = tuple[Frame, ...]
@@ -30,6 +32,14 @@ Stack = tuple[Frame, ...]
 
 Weights = Counter[Stack]
 """Nanoseconds in each stack, or samples where the sampling rate is not known."""
+
+
+class Thread(NamedTuple):
+    pids: tuple[int, ...]
+    """Its process, after any ancestors that the file names. Empty if the file names none."""
+    ident: int | None
+    """As `threading.get_ident()` numbers it, where the format keeps that."""
+    name: str
 
 
 class Interval(Struct, frozen=True):

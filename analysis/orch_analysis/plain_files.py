@@ -1,0 +1,54 @@
+"""Opens the small files that users bring, whether or not they are gzipped."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from orch_analysis.errors import InputError
+
+GZIP_MAGIC = b"\x1f\x8b"
+
+
+@contextmanager
+def open_unzipped(path: Path) -> Iterator[IO[bytes]]:
+    """Yield the file's content. A failure to read it, then or later, is an InputError."""
+    try:
+        with path.open("rb") as stream:
+            zipped = stream.peek(2).startswith(GZIP_MAGIC)
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if zipped else stream
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{path} cannot be read ({cause}). Check it or copy it again.") from None
+
+
+def read_limited(path: Path, limit_bytes: int) -> bytes:
+    with open_unzipped(path) as stream:
+        data = stream.read(limit_bytes + 1)
+    if len(data) > limit_bytes:
+        raise InputError(f"{path} is over the limit of {limit_bytes >> 20} MiB. Record less.")
+    return data
+
+
+def read_head(path: Path, size_bytes: int) -> bytes:
+    """The start of the content, or nothing if it cannot be read."""
+    try:
+        with open_unzipped(path) as stream:
+            return stream.read(size_bytes)
+    except InputError:
+        return b""
+
+
+def files_under(paths: list[Path]) -> list[Path]:
+    """Every file named or found below a named folder, each once."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Give a file or a folder.")
+        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+            # macOS writes `._NAME` beside each file that it archives.
+            if file.is_file() and not file.name.startswith("._"):
+                found.setdefault(file.resolve(), file)
+    return list(found.values())

@@ -1,0 +1,174 @@
+"""Tells from file names whose code a frame is, and what a stack is doing."""
+
+import re
+import sys
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+from orch_analysis.stacks.model import Frame, Stack
+
+Activity = Literal["communication", "data_loading", "backward", "forward", "optimizer", "python"]
+
+# Only libraries that launch a job or that torch calls back need be here: any other
+# installed package is a library already.
+KNOWN_LIBRARIES = frozenset(
+    """
+    PIL accelerate albumentations apex bitsandbytes click datasets deepspeed diffusers einops
+    fairscale fire flash_attn horovod hydra keras lightning lightning_fabric lightning_utilities
+    litdata numpy orch orch_agent pandas peft pytorch_lightning ray scipy sklearn streaming
+    tensorflow timm torch torch_geometric torchao torchaudio torchdata torchmetrics torchrec
+    torchvision tqdm transformer_engine transformers triton trl typer typing_extensions
+    webdataset xformers
+    """.split()  # noqa: SIM905
+)
+
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(([^/.]+).*)")
+_STDLIB = re.compile(r"/lib(?:64)?/python\d\.\d+t?/(.*)|/Python\d+/Lib/(.*)")
+_CHECKOUT = re.compile(
+    r"/(torch/(?:nn|autograd|optim|distributed|utils|cuda|amp|profiler|_\w+)[/.].*|orch_agent/.*)"
+)
+_GENERATED = re.compile(
+    r"^<(?!ipython-input|stdin>)|/torchinductor_|/\.triton/|/torch_compile_debug/"
+    r"|\.(?:so[.\d]*|dylib|dll|pyd|c|cc|cpp|cu|cuh|h|hpp|rs)$"
+)
+_CONSOLE_SCRIPT = re.compile(r"/bin/[^/.]+$")
+
+_COMMUNICATION_FILES = (
+    "torch/distributed/distributed_c10d.py",
+    "torch/distributed/c10d_logger.py",
+    "torch/distributed/_functional_collectives.py",
+)
+# These wait in native code, with no frame of the files above.
+_COMMUNICATION_FUNCTIONS = frozenset(
+    {
+        "_distributed_broadcast_coalesced",
+        "_sync_params_and_buffers",
+        "_verify_param_shape_across_processes",
+        "_wait_batch_p2p",
+        "foreach_all_gather_copy_out",
+    }
+)
+# In order of precedence: a transform is a module, checkpointing runs forward inside backward,
+# and an optimizer's closure runs both.
+_PHASE_FILES: tuple[tuple[Activity, tuple[str, ...]], ...] = (
+    ("data_loading", ("torch/utils/data/", "torchdata/")),
+    ("backward", ("torch/autograd/__init__.py", "torch/autograd/graph.py")),
+    ("forward", ("torch/nn/modules/module.py",)),
+    ("optimizer", ("torch/optim/",)),
+)
+
+
+class Origin(NamedTuple):
+    kind: Literal["project", "installed", "python"]
+    """`python` is the standard library, generated code and native code."""
+    package: str
+    path: str
+    """From the folder that it is imported from, where that is known."""
+
+
+@lru_cache(maxsize=1 << 14)
+def origin(file: str) -> Origin:
+    path = file.replace("\\", "/")
+    if not path or _GENERATED.search(path):
+        return Origin("python", "", path)
+    if installed := _INSTALLED.match("/" + path):
+        return Origin("installed", installed[2], installed[1])
+    if stdlib := _STDLIB.search(path):
+        return Origin("python", "", stdlib[1] or stdlib[2])
+    if checkout := _CHECKOUT.search(path):
+        return Origin("installed", checkout[1].partition("/")[0], checkout[1])
+    # Without --full-filenames, py-spy starts a path at its top package.
+    top = path.partition("/")[0].removesuffix(".py")
+    if top in KNOWN_LIBRARIES:
+        return Origin("installed", top, path)
+    return Origin("python" if top in sys.stdlib_module_names else "project", "", path)
+
+
+class UserCode:
+    """Which frames are the user's own, judged from all the stacks in view.
+
+    Files outside Python's library folders are. So is an installed package that the job was
+    started from, or that torch calls back, as it does a model or a dataset.
+    """
+
+    def __init__(self, stacks: Iterable[Stack]) -> None:
+        found = {package for stack in stacks for package in _entered_packages(stack)}
+        self._packages = found - KNOWN_LIBRARIES
+
+    def owns(self, frame: Frame) -> bool:
+        kind, package, _ = origin(frame.file)
+        return kind == "project" or package in self._packages
+
+    def deepest(self, stack: Stack) -> Frame | None:
+        return next((frame for frame in reversed(stack) if self.owns(frame)), None)
+
+
+def _entered_packages(stack: Stack) -> Iterable[str]:
+    origins = [origin(frame.file) for frame in stack]
+    if stack and (stack[0].function == "<module>" or "runpy" in stack[0].file):
+        for entry in origins:
+            launches = entry.package in KNOWN_LIBRARIES or _CONSOLE_SCRIPT.search(entry.path)
+            if entry.kind != "python" and not launches:
+                if entry.package:
+                    yield entry.package
+                break
+    for caller, callee in pairwise(origins):
+        if callee.package and caller.path.startswith(("torch/nn/modules/", "torch/utils/data/")):
+            yield callee.package
+
+
+def is_orch(stack: Stack) -> bool:
+    """Whether orch's agent is doing the work, as opposed to wrapping the user's."""
+    for frame in reversed(stack):
+        kind, package, _ = origin(frame.file)
+        if package == "orch_agent" or kind == "project":
+            return package == "orch_agent"
+    return False
+
+
+def communication_call(stack: Stack) -> Frame | None:
+    """The torch.distributed call that the stack is in. DDP's wait in backward shows none."""
+    calls = [
+        frame
+        for frame in stack
+        if origin(frame.file).path in _COMMUNICATION_FILES
+        or (
+            frame.function.rpartition(".")[2] in _COMMUNICATION_FUNCTIONS
+            and origin(frame.file).package == "torch"
+        )
+    ]
+    named = (frame for frame in calls if not frame.function.endswith("wrapper"))
+    return next(named, calls[0] if calls else None)
+
+
+def activity_of(stack: Stack) -> Activity:
+    if communication_call(stack):
+        return "communication"
+    paths = [origin(frame.file).path for frame in stack]
+    for activity, prefixes in _PHASE_FILES:
+        if any(path.startswith(prefixes) for path in paths):
+            return activity
+    return "python"
+
+
+def loader_part(stack: Stack) -> Stack | None:
+    """The frames from a DataLoader worker's loop down, or None if this is no such stack.
+
+    Above the loop, a forked worker still has the frames that its parent had at the fork.
+    """
+    for depth, frame in enumerate(stack):
+        if frame.function == "_worker_loop" and frame.file_name == "worker.py":
+            return stack[depth:]
+    return None
+
+
+def training_thread_score(name: str, stack: Stack) -> int:
+    """How much a thread with this stack looks like the one that trains.
+
+    That is usually the main thread, but Ray Train runs the loop on another.
+    """
+    helper = any(frame.file_name == "pin_memory.py" for frame in stack)
+    trains = not helper and activity_of(stack) != "python"
+    return 2 * trains + (name == "MainThread")

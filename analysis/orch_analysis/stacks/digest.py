@@ -1,0 +1,210 @@
+"""Reduces one rank's py-spy files to a small digest."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from orch_analysis.errors import InputError
+from orch_analysis.plain_files import read_head
+from orch_analysis.records import Pause, RankRecord, StackFile
+from orch_analysis.stacks.chrometrace import read_spans
+from orch_analysis.stacks.code import UserCode, is_orch, loader_part, training_thread_score
+from orch_analysis.stacks.collapsed import read_collapsed
+from orch_analysis.stacks.model import (
+    Frame,
+    Interval,
+    Role,
+    Slice,
+    Stack,
+    StackDigest,
+    Thread,
+    Weights,
+)
+
+MAX_STACKS = 500
+MAX_DEPTH = 128
+MAX_STEPS_KEPT_APART = 256
+RARE = Frame("(rare stacks)", "")
+CUT = Frame("(frames left out)", "")
+
+_Key = tuple[int | None, str]
+_Sliced = dict[_Key, Weights]
+
+
+def reduce_stacks(
+    folder: Path, record: RankRecord, intervals: Sequence[Interval] | None = None
+) -> StackDigest | None:
+    """Digest the samples inside `intervals`: by default each step, or else the whole window."""
+    if not record.stacks:
+        return None
+    warnings: list[str] = []
+    sliced = slice_rank(folder, record, warnings, intervals)
+    return _pack(sliced, record, warnings)
+
+
+def slice_rank(
+    folder: Path,
+    record: RankRecord,
+    warnings: list[str],
+    intervals: Sequence[Interval] | None = None,
+    *,
+    all_threads: bool = False,
+) -> dict[Role, _Sliced]:
+    """Nanoseconds by role, step and label, and stack."""
+    pauses = record.agent.own_pauses if record.agent else []
+    kept = _without(_default_intervals(record) if intervals is None else intervals, pauses)
+    roles: dict[Role, _Sliced] = {"rank": defaultdict(Counter), "loader": defaultdict(Counter)}
+    for file in record.stacks:
+        threads = _slice_file(folder / Path(file.name).name, file, kept, warnings)
+        wanted = threads if all_threads else _working_thread(threads, file.role, record)
+        for thread in wanted:
+            for key, weights in threads[thread].items():
+                for stack, time_ns in weights.items():
+                    if not is_orch(stack):
+                        roles[file.role][key][loader_part(stack) or stack] += time_ns
+    return roles
+
+
+def weights_of(
+    digest: StackDigest,
+    role: Role = "rank",
+    steps: Collection[int] | None = None,
+    labels: Collection[str] | None = None,
+) -> Weights:
+    """Nanoseconds in each stack, over the chosen steps and labels."""
+    by_index: Counter[int] = Counter()
+    for part in digest.slices:
+        chosen = (steps is None or part.step in steps) and (labels is None or part.label in labels)
+        if part.role == role and chosen:
+            by_index.update(part.time_ns)
+    return Counter(
+        {
+            tuple(digest.frames[frame] for frame in digest.stacks[index]): time_ns
+            for index, time_ns in by_index.items()
+        }
+    )
+
+
+def _default_intervals(record: RankRecord) -> list[Interval]:
+    agent = record.agent
+    steps = []
+    if agent and agent.first_step is not None and agent.end_step is not None:
+        steps = [
+            Interval(start.time_ns, end.time_ns, start.step)
+            for start, end in pairwise(agent.boundaries)
+            if agent.first_step <= start.step < agent.end_step
+        ]
+    return steps or [Interval(record.start_ns, record.end_ns)]
+
+
+def _without(intervals: Sequence[Interval], pauses: list[Pause]) -> list[Interval]:
+    """The intervals in order, split around the pauses."""
+    gaps = sorted((pause.start_ns, pause.start_ns + pause.duration_ns) for pause in pauses)
+    pieces = []
+    for interval in sorted(intervals, key=lambda interval: interval.start_ns):
+        start_ns = interval.start_ns
+        for gap_start_ns, gap_end_ns in [*gaps, (interval.end_ns, interval.end_ns)]:
+            end_ns = min(gap_start_ns, interval.end_ns)
+            if end_ns > start_ns:
+                pieces.append(Interval(start_ns, end_ns, interval.step, interval.label))
+            start_ns = max(start_ns, gap_end_ns)
+    return pieces
+
+
+def _slice_file(
+    path: Path, file: StackFile, intervals: list[Interval], warnings: list[str]
+) -> dict[Thread, _Sliced]:
+    threads: dict[Thread, _Sliced] = defaultdict(lambda: defaultdict(Counter))
+    period_ns = 10**9 // max(file.rate_hz, 1)
+    try:
+        if read_head(path, 1) == b"[":
+            # py-spy samples at random moments, so it sees a change one period late on average.
+            for thread, key, stack, time_ns in _cut(path, file.origin_ns - period_ns, intervals):
+                threads[thread][key][stack] += time_ns
+        else:
+            # GIL-only samples have gaps, which chrometrace cannot show. They have no times.
+            for thread, samples in read_collapsed(path, warnings).items():
+                threads[thread][None, ""].update({s: n * period_ns for s, n in samples.items()})
+    except InputError as error:
+        warnings.append(str(error).replace(str(path), path.name))
+    return threads
+
+
+def _cut(
+    path: Path, origin_ns: int, intervals: list[Interval]
+) -> Iterator[tuple[Thread, _Key, Stack, int]]:
+    ends_ns = [interval.end_ns for interval in intervals]
+    for span in read_spans(path):
+        start_ns, end_ns = origin_ns + span.start_ns, origin_ns + span.end_ns
+        for index in range(bisect_right(ends_ns, start_ns), len(intervals)):
+            interval = intervals[index]
+            overlap_ns = min(end_ns, interval.end_ns) - max(start_ns, interval.start_ns)
+            if overlap_ns <= 0:
+                break
+            yield span.thread, (interval.step, interval.label), span.stack, overlap_ns
+
+
+def _working_thread(threads: dict[Thread, _Sliced], role: Role, record: RankRecord) -> list[Thread]:
+    """The thread that trains or loads. It is listed twice if py-spy learnt its name late."""
+
+    def score(thread: Thread) -> int:
+        stacks = {stack for weights in threads[thread].values() for stack in weights}
+        if role == "loader":
+            return 2 * any(map(loader_part, stacks)) + (thread.name == "MainThread")
+        return max(training_thread_score(thread.name, stack) for stack in stacks)
+
+    if not threads:
+        return []
+    ident = record.agent.thread_id if record.agent and role == "rank" else None
+    if ident is None or all(thread.ident != ident for thread in threads):
+        best = max(threads, key=score)
+        if best.ident is None:
+            return [best]
+        ident = best.ident
+    return [thread for thread in threads if thread.ident == ident]
+
+
+def _pack(roles: dict[Role, _Sliced], record: RankRecord, warnings: list[str]) -> StackDigest:
+    steps = sorted({step for step, _ in roles["rank"] if step is not None})
+    apart = set(steps[:MAX_STEPS_KEPT_APART])
+    stand_ins = _stand_ins([weights for role in roles.values() for weights in role.values()])
+    stacks: dict[Stack, int] = {}
+    slices: dict[tuple[Role, int | None, str], Counter[int]] = defaultdict(Counter)
+    for role, sliced in roles.items():
+        for (step, label), weights in sliced.items():
+            times = slices[role, step if step in apart else None, label]
+            for stack, time_ns in weights.items():
+                times[stacks.setdefault(stand_ins[stack], len(stacks))] += time_ns
+    frames: dict[Frame, int] = {}
+    indices = [[frames.setdefault(frame, len(frames)) for frame in stack] for stack in stacks]
+    return StackDigest(
+        frames=list(frames),
+        stacks=indices,
+        slices=[Slice(*key, dict(times)) for key, times in slices.items()],
+        steps=steps,
+        rate_hz=record.stacks[0].rate_hz,
+        loader_count=sum(file.role == "loader" for file in record.stacks),
+        warnings=warnings,
+    )
+
+
+def _stand_ins(parts: list[Weights]) -> dict[Stack, Stack]:
+    """What to store for each stack: itself, or for a rare one its line of the user's code."""
+    total: Weights = Counter()
+    for weights in parts:
+        total.update(weights)
+    code = UserCode(total)
+    stand_ins: dict[Stack, Stack] = {}
+    lines: set[Frame] = set()
+    for position, (stack, _) in enumerate(total.most_common()):
+        if position < MAX_STACKS:
+            outer, inner = stack[: MAX_DEPTH // 2], stack[-MAX_DEPTH // 2 :]
+            stand_ins[stack] = stack if len(stack) <= MAX_DEPTH else (*outer, CUT, *inner)
+        elif (line := code.deepest(stack)) and (line in lines or len(lines) < MAX_STACKS):
+            lines.add(line)
+            stand_ins[stack] = (line, RARE)
+        else:
+            stand_ins[stack] = (RARE,)
+    return stand_ins

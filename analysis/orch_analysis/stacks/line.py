@@ -1,0 +1,159 @@
+"""Names the line on which slow ranks spend more time than their healthy peers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from statistics import fmean, median
+from typing import NamedTuple
+
+from orch_analysis.stacks.code import UserCode, activity_of, origin
+from orch_analysis.stacks.digest import MAX_STEPS_KEPT_APART, weights_of
+from orch_analysis.stacks.model import Frame, Line, Role, Stack, StackDigest, Weights
+
+# Fewer samples than this can land on any line by chance.
+MIN_SAMPLES = 3
+LIBRARY_CODE = Frame("", "")
+
+
+class Pick(NamedTuple):
+    """A rank's samples in some of its steps, or in all of them."""
+
+    digest: StackDigest
+    steps: Collection[int] | None = None
+
+
+class _Selected(NamedTuple):
+    weights: Weights
+    length: float
+    """What the weights are divided by to compare ranks: steps, or else sampled seconds."""
+
+
+def activity(digest: StackDigest) -> dict[str, float]:
+    """The share of the training thread's time in each activity, told from torch's frames.
+
+    DDP waits for its peers inside `backward`, so that wait is not under `communication`.
+    """
+    weights = weights_of(digest)
+    total_ns = weights.total()
+    shares: dict[str, float] = defaultdict(float)
+    for stack, time_ns in weights.items():
+        shares[activity_of(stack)] += time_ns / total_ns
+    return dict(shares)
+
+
+def name_line(
+    culprits: Sequence[Pick],
+    peers: Sequence[Pick] = (),
+    *,
+    labels: Collection[str] | None = None,
+    activity_name: str | None = None,
+    loading: bool = False,
+) -> Line | None:
+    """The user's line with the most excess over the peers, or with no peers the most time.
+
+    `labels` chooses samples by when they fell, which blurs by a sampling period at each edge.
+    `activity_name` chooses them by their frames, which is exact. `loading` looks in the loader
+    workers, and then at the training thread's calls to its loader.
+    """
+    if loading:
+        return (
+            _compare(culprits, peers, "loader", None, None)
+            or _compare(culprits, peers, "rank", None, "data_loading")
+            or _compare(culprits, peers, "rank", labels, "python")
+        )
+    return _compare(culprits, peers, "rank", labels, activity_name)
+
+
+def _compare(
+    culprits: Sequence[Pick],
+    peers: Sequence[Pick],
+    role: Role,
+    labels: Collection[str] | None,
+    activity_name: str | None,
+) -> Line | None:
+    by_step = all(pick.digest.steps for pick in (*culprits, *peers))
+    slow, healthy = (
+        [s for pick in picks if (s := _select(pick, role, labels, activity_name, by_step)).length]
+        for picks in (culprits, peers)
+    )
+    code = UserCode(stack for pick in (*culprits, *peers) for stack in _all_stacks(pick.digest))
+    excess = _excess(slow, healthy, code)
+    by_function: dict[Frame, float] = defaultdict(float)
+    for line, time_ns in excess.items():
+        by_function[line._replace(line=None)] += time_ns
+    if not by_function:
+        return None
+    function = max(by_function, key=by_function.__getitem__)
+    excess_ns = by_function[function]
+    samples = excess_ns * sum(s.length for s in slow) * culprits[0].digest.rate_hz / 1e9
+    if function == LIBRARY_CODE or samples < MIN_SAMPLES:
+        return None
+    lines = [line for line in excess if line._replace(line=None) == function]
+    line = max(lines, key=excess.__getitem__)
+    return Line(
+        location=line.location,
+        role=role,
+        share=excess_ns / sum(time_ns for time_ns in by_function.values() if time_ns > 0),
+        excess_ms=excess_ns / 1e6 if by_step else None,
+        samples=round(samples),
+        leaf=_busiest_leaf(slow, line, code),
+    )
+
+
+def _all_stacks(digest: StackDigest) -> list[Stack]:
+    return [tuple(digest.frames[frame] for frame in stack) for stack in digest.stacks]
+
+
+def _select(
+    pick: Pick, role: Role, labels: Collection[str] | None, activity_name: str | None, by_step: bool
+) -> _Selected:
+    digest, steps = pick
+    if not by_step:
+        steps, length = None, weights_of(digest).total() / 1e9
+    elif steps is None:
+        length = len(digest.steps)
+    else:
+        length = len(set(steps).intersection(digest.steps[:MAX_STEPS_KEPT_APART]))
+    weights = weights_of(digest, role, steps, labels)
+    work = {stack: ns for stack, ns in weights.items() if _is_work(stack, role, activity_name)}
+    return _Selected(Counter(work), length)
+
+
+def _is_work(stack: Stack, role: Role, activity_name: str | None) -> bool:
+    if role == "loader":
+        waits = len(stack) > 1 and origin(stack[1].file).path == "multiprocessing/queues.py"
+        return not waits
+    doing = activity_of(stack)
+    return doing == activity_name if activity_name else doing != "communication"
+
+
+def _line_of(stack: Stack, code: UserCode) -> Frame:
+    """Without its folder, since nodes can keep the same code in different places."""
+    frame = code.deepest(stack)
+    return frame._replace(file=frame.file_name) if frame else LIBRARY_CODE
+
+
+def _excess(slow: list[_Selected], healthy: list[_Selected], code: UserCode) -> dict[Frame, float]:
+    def by_line(selected: _Selected) -> dict[Frame, float]:
+        times: dict[Frame, float] = defaultdict(float)
+        for stack, time_ns in selected.weights.items():
+            times[_line_of(stack, code)] += time_ns / selected.length
+        return times
+
+    if not slow:
+        return {}
+    ours, theirs = list(map(by_line, slow)), list(map(by_line, healthy))
+    lengths = [selected.length for selected in slow]
+    return {
+        line: fmean([times.get(line, 0) for times in ours], lengths)
+        - median([times.get(line, 0) for times in theirs] or [0])
+        for line in dict.fromkeys(line for times in ours + theirs for line in times)
+    }
+
+
+def _busiest_leaf(slow: list[_Selected], line: Frame, code: UserCode) -> str:
+    leaves: Counter[str] = Counter()
+    for selected in slow:
+        for stack, time_ns in selected.weights.items():
+            if _line_of(stack, code) == line:
+                leaves[stack[-1].location] += time_ns
+    return leaves.most_common(1)[0][0]
