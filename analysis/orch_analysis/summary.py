@@ -8,6 +8,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from orch_analysis.hang.model import StackGroup
+from orch_analysis.stacks.model import FunctionTime
+
 SCHEMA_VERSION = 1
 
 RankStatus = Literal["ok", "partial", "failed", "missing"]
@@ -104,6 +107,7 @@ class RankSummary(Struct, kw_only=True):
     peak_memory_bytes: int | None = None
     clock: Clock | None = None
     ranges: list[NamedRange] = []
+    python_functions: list[FunctionTime] = []
 
 
 class Spread(Struct, kw_only=True):
@@ -164,3 +168,6 @@ class Summary(Struct, kw_only=True):
     operators: list[OperatorSummary] = []
     kernels: list[OperatorSummary] = []
     """These three hold the costliest only, in order."""
+    python_functions: list[FunctionTime] = []
+    stack_groups: list[StackGroup] = []
+    """Only from a look for a hang. Smallest group first."""
