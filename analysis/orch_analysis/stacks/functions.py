@@ -7,8 +7,10 @@ from orch_analysis.stacks.code import UserCode, origin
 from orch_analysis.stacks.digest import weights_of
 from orch_analysis.stacks.model import ROLES, Frame, FunctionTime, Role, StackDigest, Weights
 
+TOP_COUNT = 15
 
-def top_functions(digests: Sequence[StackDigest], limit: int = 15) -> list[FunctionTime]:
+
+def top_functions(digests: Sequence[StackDigest], limit: int = TOP_COUNT) -> list[FunctionTime]:
     """Up to `limit` rows for the ranks' training threads, then as many for their loaders."""
     rows = []
     for role in ROLES:
