@@ -4,18 +4,16 @@ Every event passes through here, so each column is one comprehension over a batc
 can be worked out per distinct name or thread is worked out once.
 """
 
-import struct
-from array import array
-from collections.abc import Hashable
 from functools import cache, partial
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from orch_analysis.trace import dialects
-from orch_analysis.trace.events import EXACT_BELOW_US, NO_JSON, Args, ParsedEvent, Slicer
+from orch_analysis.trace.buffers import Column, Numbering, Times, nanoseconds
+from orch_analysis.trace.events import NO_JSON, Args, ParsedEvent, Slicer
 from orch_analysis.trace.model import (
     ABSENT,
     GPU_WORK,
@@ -28,68 +26,10 @@ from orch_analysis.trace.model import (
 )
 from orch_analysis.trace.notes import Loss, Notes
 
-K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
-_MAX_US = 2**62 // 1000  # With the base time, an end still fits 64 bits.
 _STARTS_AT_ZERO_NS = 60 * 10**9
 _MEMORY_FIELDS = MemoryEvents.__struct_fields__[1:]
-
-
-class _Numbering(dict[K, int], Generic[K]):
-    """Numbers keys in the order in which they are first looked up."""
-
-    def __missing__(self, key: K) -> int:
-        self[key] = number = len(self)
-        return number
-
-
-class _Column:
-    """A growing array. `struct.pack` converts a list several times faster than numpy does."""
-
-    def __init__(self, code: str) -> None:
-        self._values: array[Any] = array(code)
-
-    def extend(self, values: list[Any]) -> None:
-        self._values.frombytes(struct.pack(f"{len(values)}{self._values.typecode}", *values))
-
-    def extend_with(self, value: int, count: int) -> None:
-        self._values += array(self._values.typecode, [value]) * count
-
-    def take(self) -> NDArray[Any]:
-        """Hands the values over, so that they are freed with the result."""
-        values, self._values = self._values, array(self._values.typecode)
-        return np.frombuffer(values, dtype=values.typecode)
-
-
-class _Times:
-    def __init__(self) -> None:
-        self._us = _Column("d")
-        self._extra_ns = _Column("h")
-
-    def extend(self, events: list[ParsedEvent]) -> None:
-        self._us.extend([event.ts for event in events])
-        if events and events[0].ts >= EXACT_BELOW_US:
-            self._extra_ns.extend([event.extra_ns for event in events])
-        else:
-            self._extra_ns.extend_with(0, len(events))
-
-    def take_ns(self) -> NDArray[np.int64]:
-        times = nanoseconds(self._us.take(), invalid=0)
-        times += self._extra_ns.take()
-        return times
-
-
-def nanoseconds(us: NDArray[np.float64], invalid: int) -> NDArray[np.int64]:
-    """Converts in place. Whole and fractional parts go apart, as `us * 1000` loses digits."""
-    result = us.view(np.int64)
-    for start in range(0, len(us), 1 << 16):
-        part = us[start : start + (1 << 16)]
-        part[~(np.abs(part) < _MAX_US)] = invalid
-        whole = np.floor(part)
-        fraction_ns = np.rint((part - whole) * 1000).astype(np.int64)
-        result[start : start + len(part)] = whole.astype(np.int64) * 1000 + fraction_ns
-    return result
 
 
 class TraceBuilder:
@@ -97,16 +37,16 @@ class TraceBuilder:
         self._notes = notes
         self._slicer: Slicer[ParsedEvent] = Slicer(notes)
         self._rows = 0
-        self._sites: _Numbering[tuple[str, str, int | str, int | str]] = _Numbering()
-        self._shapes: _Numbering[tuple[bytes, bytes]] = _Numbering()
-        self._site, self._inputs = _Column("i"), _Column("i")
-        self._start, self._duration_us = _Times(), _Column("d")
-        self._correlation, self._external_id = _Column("q"), _Column("q")
-        self._sequence = _Column("q")
+        self._sites: Numbering[tuple[str, str, int | str, int | str]] = Numbering()
+        self._shapes: Numbering[tuple[bytes, bytes]] = Numbering()
+        self._site, self._inputs = Column("i"), Column("i")
+        self._start, self._duration_us = Times(), Column("d")
+        self._correlation, self._external_id = Column("q"), Column("q")
+        self._sequence = Column("q")
         self._comms: dict[int, CommArgs] = {}
         self._flops: dict[int, float] = {}
-        self._memory_time = _Times()
-        self._memory = {name: _Column("q") for name in _MEMORY_FIELDS}
+        self._memory_time = Times()
+        self._memory = {name: Column("q") for name in _MEMORY_FIELDS}
 
     def add(self, events: list[ParsedEvent]) -> None:
         slices, others = self._slicer.split(events)
@@ -147,9 +87,9 @@ class TraceBuilder:
 
     def build(self, metadata: Metadata) -> Trace:
         self._slicer.finish()
-        names: _Numbering[str] = _Numbering()
-        tracks: _Numbering[Track] = _Numbering()
-        inputs: _Numbering[Inputs] = _Numbering()
+        names: Numbering[str] = Numbering()
+        tracks: Numbering[Track] = Numbering()
+        inputs: Numbering[Inputs] = Numbering()
         kind_of, track_of = dialects.kind_of, cache(dialects.track_of)
         site_kind = np.array([kind_of(cat, name) for cat, name, _, _ in self._sites], np.uint8)
         site_name = np.array([names[name] for _, name, _, _ in self._sites], np.int32)

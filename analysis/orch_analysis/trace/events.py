@@ -74,6 +74,7 @@ class WholeEvent(Event, gc=False):
     """An event whose arguments stay as the JSON that they were."""
 
     args: Raw = NO_JSON
+    id: Raw = NO_JSON
 
 
 E = TypeVar("E", bound=Event)
