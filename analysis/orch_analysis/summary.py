@@ -94,6 +94,8 @@ class RankSummary(Struct, kw_only=True):
     node: str | None = None
     steps: list[int] = []
     """Aligned step numbers."""
+    trace_steps: list[int] | None = None
+    """The same steps as this rank's own trace numbers them, where its count has drifted."""
     step_ms: float | None = None
     """The mean over `steps`."""
     wait_ms: float | None = None

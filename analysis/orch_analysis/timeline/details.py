@@ -64,10 +64,11 @@ class Details:
                 with suppress(msgspec.DecodeError):
                     name = msgspec.json.decode(event.args, type=_Named).name
                     self.thread_names[track_of(event.pid, event.tid)] = name.strip()
-            elif event.ph in ("i", "I") and event.name != "[memory]":
-                if len(self.points) < _MAX_POINTS:
-                    event.args = msgspec.Raw(_object_or_nothing(event.args))
-                    self.points.append(event)
+        points = [e for e in events if e.ph in ("i", "I") and e.name != "[memory]"]
+        for event in points[: _MAX_POINTS - len(self.points)]:
+            # Copies, since the originals keep their whole block alive.
+            event.args, event.id = msgspec.Raw(_object_or_nothing(event.args)), event.id.copy()
+            self.points.append(event)
 
 
 def _object_or_nothing(value: msgspec.Raw) -> bytes:
@@ -115,8 +116,7 @@ def _slices_starting_at(
         if len(rows):
             rows = rows[np.lexsort((trace.duration_ns[rows], trace.start_ns[rows]))]
             asked = np.flatnonzero(track == number)
-            near = rows[
-                np.searchsorted(trace.start_ns[rows], time_ns[asked]).clip(max=len(rows) - 1)
-            ]
+            place = np.searchsorted(trace.start_ns[rows], time_ns[asked])
+            near = rows[place.clip(max=len(rows) - 1)]
             found[asked] = np.where(trace.start_ns[near] == time_ns[asked], near, ABSENT)
     return found

@@ -166,24 +166,15 @@ class RankTimeline:
             yield self._point("i", point.name, int(time_ns[index]), point.args or {})
 
     def _shows(self, time_ns: NDArray[np.int64]) -> NDArray[np.bool_]:
-        shown = (time_ns >= self._trace.start_ns.min()) & (time_ns >= self._shift_ns)
+        shown = time_ns >= max(int(self._trace.start_ns.min()), self._shift_ns)
         if self._steps is not None:
             shown &= selection.in_steps(self._trace, time_ns, self._steps)
         return shown & bool(self._pids)
 
     def _point(self, phase: str, name: str, time_ns: int, args: object) -> bytes:
         pid, time_us = min(self._pids.values()), (time_ns - self._shift_ns) / 1000
-        return _encode(
-            {
-                "ph": phase,
-                "name": name,
-                "pid": pid,
-                "tid": pid,
-                "ts": time_us,
-                "s": "p",
-                "args": args,
-            }
-        )
+        place = {"pid": pid, "tid": pid, "ts": time_us, "s": "p"}
+        return _encode({"ph": phase, "name": name, **place, "args": args})
 
 
 def _metadata(what: str, pid: int, tid: int, **args: object) -> bytes:

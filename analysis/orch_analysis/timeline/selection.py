@@ -33,21 +33,16 @@ def choose_ranks(ranks: Sequence[int], summary: Summary, max_bytes: int | None) 
 
 
 def step_windows(trace: Trace) -> list[tuple[int, int, int]]:
-    """Each step's number, start and end, in order of time."""
+    """Each step's number, start and end."""
     numbers = {
         index: int(digits)
         for index, name in enumerate(trace.names)
         if name.startswith(STEP_PREFIX) and (digits := name[len(STEP_PREFIX) :][:18]).isdecimal()
     }
     rows = np.flatnonzero((trace.kind == Kind.ANNOTATION) & np.isin(trace.name, list(numbers)))
-    return [
-        (
-            numbers[trace.name[row]],
-            start := int(trace.start_ns[row]),
-            start + int(trace.duration_ns[row]),
-        )
-        for row in rows[np.argsort(trace.start_ns[rows])]
-    ]
+    starts, ends = trace.start_ns[rows], trace.start_ns[rows] + trace.duration_ns[rows]
+    steps = [numbers[name] for name in trace.name[rows].tolist()]
+    return list(zip(steps, starts.tolist(), ends.tolist(), strict=True))
 
 
 def in_steps(trace: Trace, time_ns: NDArray[np.int64], steps: Collection[int]) -> NDArray[np.bool_]:

@@ -56,7 +56,7 @@ def write_timeline(
     """
     ranks = choose_ranks(list(sources), summary, max_bytes)
     known = {rank.rank: rank for rank in summary.ranks}
-    with igzip.IGzipFile("", "wb", 1, out, mtime=0) if compress else nullcontext(out) as sink:
+    with igzip.open(out, "wb") if compress else nullcontext(out) as sink:  # type: ignore[no-untyped-call]
         writer = _Writer(sink, steps)
         for index, rank in enumerate(ranks):
             budget = None
@@ -95,7 +95,8 @@ class _Writer:
         label = f"rank {rank.rank}" + (f" on {rank.node}" if rank.node else "")
         timeline = RankTimeline(label, trace, details, self._shift_ns(rank, trace), self._numbers)
         if self._steps is not None:
-            timeline.keep_steps({step - rank.step_shift for step in self._steps})
+            own_numbers = dict(zip(rank.steps, rank.trace_steps or rank.steps, strict=True))
+            timeline.keep_steps({own_numbers.get(step, step) for step in self._steps})
             if not len(timeline.rows):
                 raise InputError(f"rank {rank.rank}: its trace has none of those steps.")
         thinned = budget is not None and timeline.fit(int(budget * _SLICES_SHARE))

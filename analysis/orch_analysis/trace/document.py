@@ -137,7 +137,7 @@ class Document:
             return []
         for end, next_start in islice(_boundaries_from_end(self._text), _GUESSES):
             with suppress(msgspec.DecodeError):
-                events = decode(b"[%b]" % memoryview(self._text)[:end])
+                events = decode(b"".join((b"[", memoryview(self._text)[:end], b"]")))
                 self._text = self._text[next_start:]
                 return events
         return []

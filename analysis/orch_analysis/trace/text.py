@@ -66,7 +66,7 @@ def _gunzip(blocks: Blocks, block_bytes: int, notes: Notes) -> Blocks:
                 return
             try:
                 text = member.decompress(pending, block_bytes)
-            except igzip_lib.IsalError as error:
+            except igzip_lib.IsalError as error:  # type: ignore[misc]
                 # What came out before the damage showed may be wrong, so none of it is kept.
                 raise InputError(
                     f"its gzip data is damaged ({error}). Copy the file again from its source."
