@@ -164,6 +164,11 @@ def loader_part(stack: Stack) -> Stack | None:
     return None
 
 
+def loader_is_idle(part: Stack) -> bool:
+    """Whether a worker, given from its loop down, is waiting to be asked for a batch."""
+    return len(part) > 1 and origin(part[1].file).path == "multiprocessing/queues.py"
+
+
 def training_thread_score(name: str, stack: Stack) -> int:
     """How much a thread with this stack looks like the one that trains.
 

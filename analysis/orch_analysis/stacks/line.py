@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
-from orch_analysis.stacks.code import UserCode, activity_of, origin
+from orch_analysis.stacks.code import UserCode, activity_of, loader_is_idle
 from orch_analysis.stacks.digest import MAX_STEPS_KEPT_APART, weights_of
 from orch_analysis.stacks.model import Frame, Line, Role, Stack, StackDigest, Weights
 
@@ -120,8 +120,7 @@ def _select(
 
 def _is_work(stack: Stack, role: Role, activity_name: str | None) -> bool:
     if role == "loader":
-        waits = len(stack) > 1 and origin(stack[1].file).path == "multiprocessing/queues.py"
-        return not waits
+        return not loader_is_idle(stack)
     doing = activity_of(stack)
     return doing == activity_name if activity_name else doing != "communication"
 

@@ -1,6 +1,5 @@
 """Loads sampled stacks from a session's folders or from py-spy files made elsewhere."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from orch_analysis.errors import InputError
-from orch_analysis.plain_files import files_under, read_head, read_limited
+from orch_analysis.plain_files import files_under, rank_in_name, read_head, read_limited
 from orch_analysis.records import RANK_RECORD, RankRecord
 from orch_analysis.stacks.chrometrace import is_chrometrace, read_spans
 from orch_analysis.stacks.code import loader_part
@@ -20,7 +19,6 @@ from orch_analysis.stacks.model import ROLES, Role, Thread, Weights
 
 HEAD_BYTES = 1 << 16
 MAX_RECORD_BYTES = 64 << 20
-RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!local_)(?<!node_)rank[-_=]?(\d{1,7})", re.IGNORECASE)
 
 Unit = Literal["samples", "ns"]
 
@@ -39,11 +37,6 @@ class Profile:
 def holds_samples(path: Path) -> bool:
     head = read_head(path, HEAD_BYTES)
     return is_chrometrace(head) or is_collapsed(head)
-
-
-def rank_in_name(path: Path) -> int | None:
-    found = RANK_IN_NAME.search(path.name) or RANK_IN_NAME.search(path.parent.name)
-    return int(found[1]) if found else None
 
 
 def load_profiles(

@@ -1,0 +1,109 @@
+"""Decides whether a job is hung, and on which ranks."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from orch_analysis.hang.culprits import Blame, find_culprits
+from orch_analysis.hang.explain import Explainer, name_ranks, unseen_reason
+from orch_analysis.hang.model import StackGroup, Watch
+from orch_analysis.hang.ranks import RankState, rank_states
+from orch_analysis.hang.waits import find_waits
+from orch_analysis.stacks.code import UserCode
+from orch_analysis.summary import RankSummary, Summary
+
+# A stall is a hang once it has lasted this many of the job's longest recent steps, and at
+# least a floor. The floor is higher where the job's pace is not known.
+PATIENCE_STEPS = 2
+MIN_PATIENCE_S = 10.0
+UNKNOWN_PACE_PATIENCE_S = 15.0
+
+
+class Diagnosis(NamedTuple):
+    summary: Summary
+    settled: bool
+    """False while more looks could change the answer."""
+
+
+def diagnose(watch: Watch) -> Diagnosis:
+    """One look is taken to be dumps that were written because the job hung."""
+    live = len(watch.looks) > 1
+    states = rank_states(watch)
+    waits = find_waits(states, live=live)
+    blame = find_culprits(states, waits)
+    code = UserCode(state.stack for state in states.values())
+    doubt, settled = _doubt(blame, states, watch) if live else (None, True)
+    findings = [Explainer(states, waits, code, live).finding(blame)] if blame and not doubt else []
+    problems = dict.fromkeys(problem for look in watch.looks[-1] for problem in look.problems)
+    summary = Summary(
+        findings=findings,
+        warnings=[*filter(None, [doubt]), *list(problems)[:10]],
+        world_size=watch.world_size or max(states, default=-1) + 1,
+        ranks=[_rank_summary(state, live) for state in states.values()],
+        stack_groups=_stack_groups(states, code),
+    )
+    return Diagnosis(summary, settled)
+
+
+def _doubt(
+    blame: Blame | None, states: dict[int, RankState], watch: Watch
+) -> tuple[str | None, bool]:
+    """Why a live job gets no finding, and whether the answer is final."""
+    seen = [state for state in states.values() if not state.unseen]
+    watched_s = max(
+        ((s.looks[-1].time_ns - s.looks[0].time_ns) / 1e9 for s in seen if s.looks), default=0
+    )
+    patience_s = watch.patience_s or _patience_s(seen)
+    stuck = [state for state in seen if state.stuck]
+    if not seen:
+        return "No rank could be seen, so it is not known whether the job is hung.", True
+    if blame is None and (advanced := [state.rank for state in seen if state.advanced]):
+        return f"No hang: the job is advancing on {name_ranks(advanced)}.", True
+    if blame is None:
+        doing = "computing" if len(stuck) == len(seen) else "running"
+        unwatched = any(state.last and state.last.agent == "absent" for state in seen)
+        hint = " Start it with `orch run` to have its steps counted." if unwatched else ""
+        return (
+            f"No hang found in {watched_s:.0f} s: the job is {doing}, and no rank is kept "
+            f"waiting. No step was seen to end.{hint}"
+        ), not stuck or watched_s >= patience_s
+    culprits = [states[rank] for rank in blame.ranks]
+    stalled_s = max((state.stalled_s for state in stuck), default=0)
+    if stalled_s >= patience_s or all(state.stopped or state.dead for state in culprits):
+        return None, True
+    return (
+        f"Too soon to call it a hang: the job has stood still for at least {stalled_s:.0f} s, held "
+        f"up by {name_ranks(blame.ranks)}, but at its pace that takes {patience_s:.0f} s. "
+        "Look again later, or set --patience."
+    ), False
+
+
+def _patience_s(states: list[RankState]) -> float:
+    steps_ns = [look.longest_step_ns or 0 for state in states for look in state.looks]
+    gaps_ns = [state.recorder.longest_gap_ns or 0 for state in states if state.recorder]
+    pace_s = (max(steps_ns, default=0) or max(gaps_ns, default=0)) / 1e9
+    return max(MIN_PATIENCE_S, PATIENCE_STEPS * pace_s) if pace_s else UNKNOWN_PACE_PATIENCE_S
+
+
+def _rank_summary(state: RankState, live: bool) -> RankSummary:
+    summary = RankSummary(rank=state.rank, node=state.last.node if state.last else None)
+    if state.dead:
+        summary.status, summary.reason = "missing", "its process has exited"
+    elif state.unseen:
+        summary.status = "failed" if state.last else "missing"
+        summary.reason = unseen_reason(state, live=live)
+    return summary
+
+
+def _stack_groups(states: dict[int, RankState], code: UserCode) -> list[StackGroup]:
+    alike: dict[tuple[tuple[str, int | None], ...], list[RankState]] = defaultdict(list)
+    for state in states.values():
+        if state.stack:
+            alike[tuple((frame.file_name, frame.line) for frame in state.stack)].append(state)
+    return [
+        StackGroup(
+            ranks=[state.rank for state in group],
+            stack=[frame.location for frame in reversed(group[0].stack)],
+            location=own.location if (own := code.deepest(group[0].stack)) else None,
+        )
+        for group in sorted(alike.values(), key=len)
+    ]

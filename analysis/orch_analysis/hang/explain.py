@@ -1,0 +1,199 @@
+"""Puts a hang into words."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from orch_analysis.hang.culprits import Blame
+from orch_analysis.hang.model import Operation
+from orch_analysis.hang.ranks import RankState
+from orch_analysis.hang.waits import DEFAULT_GROUP, Wait
+from orch_analysis.stacks.code import UserCode, activity_of, communication_call
+from orch_analysis.summary import Finding
+
+MAX_LINES_OF_A_KIND = 6
+
+_ADVICE = {
+    "stopped": "Resume it with `kill -CONT PID`, and find out what stopped it.",
+    "dead": "Read its log, and its node's kernel log for an out-of-memory kill. Then restart.",
+    "gil": "Look for a native call or a regular expression on that line that never returns.",
+    "device": "Check that rank's GPU (`nvidia-smi`, Xid errors in the kernel log) and its links.",
+    "code": "Find out what that line waits for, and give it a timeout.",
+    "running": "If that is long work such as a checkpoint, wait. If not, find why it never ends.",
+    "dumped": "Read its log from that moment, or run `orch hang --job` while the job hangs.",
+    "deadlock": "Make every rank issue the same operations in the same order: look for a branch "
+    "on the rank or the data, a swallowed exception, or uneven numbers of batches.",
+    "unseen": "Check that the process and its node are up. A rank that died, froze or holds "
+    "the GIL can neither answer nor write a dump.",
+    "arrived": "Check the network between these ranks and their GPUs. With NCCL, set "
+    "NCCL_DEBUG=INFO for the next run.",
+}
+
+
+@dataclass
+class Explainer:
+    states: dict[int, RankState]
+    waits: list[Wait]
+    code: UserCode
+    live: bool
+
+    def finding(self, blame: Blame) -> Finding:
+        culprits = [self.states[rank] for rank in blame.ranks]
+        direct = [w for w in self.waits if (w.absent | w.unknown).intersection(blame.ranks)]
+        direct = direct or [w for w in self.waits if set(w.waiters).intersection(blame.ranks)]
+        direct.sort(key=lambda wait: -len(wait.waiters))
+        locations = Counter(filter(None, map(self._location, culprits)))
+        unseen = [r for r, state in self.states.items() if state.unseen and r not in blame.ranks]
+        evidence = [
+            *_capped(self._conditions(culprits)),
+            *_capped(self._chains(direct, blame)),
+            *([f"Nothing is known of {name_ranks(unseen)}."] if unseen else []),
+        ]
+        if stalled_s := max((s.stalled_s for s in self.states.values() if s.stuck), default=0):
+            evidence.append(f"The stall has lasted at least {stalled_s:.0f} s.")
+        kind = self._fault(culprits[0]) if blame.kind in ("absent", "blocked") else blame.kind
+        return Finding(
+            cause="hang",
+            cost_ms=None,
+            ranks=blame.ranks,
+            location=locations.most_common(1)[0][0] if locations else None,
+            title=self._title(blame, direct),
+            evidence=evidence,
+            advice=_ADVICE[kind],
+        )
+
+    def _title(self, blame: Blame, direct: list[Wait]) -> str:
+        who = name_ranks(blame.ranks)
+        if blame.kind == "blocked" or not direct:
+            return f"The job is stuck on {who}."
+        what = self._call(direct[0])
+        if blame.kind == "arrived":
+            return f"The job is stuck in {what}, on {who}, with no rank seen to be absent."
+        if blame.kind != "deadlock":
+            return f"The job is waiting for {who} in {what}."
+        if all(rank in blame.ranks for wait in direct for rank in wait.waiters):
+            return f"Deadlock: {who} wait for each other, and nothing shows which is out of order."
+        return f"Deadlock: {who} did not enter {what} and went on to wait elsewhere."
+
+    def _conditions(self, culprits: list[RankState]) -> Iterator[str]:
+        alike: dict[str, list[RankState]] = defaultdict(list)
+        for state in culprits:
+            alike[self._condition(state)].append(state)
+        for condition, states in alike.items():
+            last = states[0].last
+            process = f" (pid {last.pid} on {last.node})" if last and last.pid else ""
+            who = name_ranks(state.rank for state in states).capitalize()
+            yield f"{who}{process if len(states) == 1 else ''}: {condition}."
+
+    def _fault(self, state: RankState) -> str:
+        if state.stopped or state.dead:
+            return "stopped" if state.stopped else "dead"
+        if state.holds_gil:
+            return "gil"
+        if state.pending:
+            return "device"
+        if not state.stack:
+            return "dumped"
+        return "running" if state.busy or not (state.stuck or state.stuck_loader) else "code"
+
+    def _condition(self, state: RankState) -> str:
+        if state.unseen:
+            return unseen_reason(state, live=self.live)
+        location = self._location(state)
+        at = f" at {location}" if location else ""
+        call = communication_call(state.stack)
+        match self._fault(state):
+            case "stopped":
+                return f"stopped by a signal or a debugger{at}"
+            case "dead":
+                return "its process has exited"
+            case "gil":
+                return f"holding the GIL{at}{', so its agent cannot answer' * state.silent}"
+            case "device":
+                done = any(w.passed and state.rank in w.waiters for w in self.waits)
+                first = self._operation(state.pending[0], state)
+                return f"still in {first}{at}{', which other members have finished' * done}"
+            case "dumped":
+                return "no operation under way, so the delay is outside communication"
+            case _ if state.stuck_loader:
+                return f"waiting for a loader worker that is stuck{at}"
+            case _ if call:
+                return f"waiting in {call.function}{at}"
+            case fault:
+                leaf = state.stack[-1].location
+                inside = f", inside {leaf}" if leaf != location else ""
+                return f"{'running' if fault == 'running' else 'blocked'}{at}{inside}"
+
+    def _chains(self, direct: list[Wait], blame: Blame) -> Iterator[str]:
+        """Each rank's first wait, those for the culprits first."""
+        told = set(blame.ranks) if blame.kind == "absent" else set()
+        indirect = [wait for wait in self.waits if wait.absent or wait.unknown]
+        indirect.sort(key=lambda wait: -len(wait.waiters))
+        for wait in direct + indirect:
+            if not told.issuperset(wait.waiters):
+                told.update(wait.waiters)
+                yield self._wait(wait)
+        if rest := {rank for wait in self.waits for rank in wait.waiters} - told:
+            yield f"{name_ranks(rest).capitalize()}: held up in operations queued behind these."
+
+    def _wait(self, wait: Wait) -> str:
+        first = self.states[wait.waiters[0]]
+        site = (wait.operation and wait.operation.site) or self._location(first)
+        text = f"{name_ranks(wait.waiters).capitalize()}: "
+        text += f"{'gave up' if wait.ended else 'waiting'} in {self._call(wait)}"
+        text += f" at {site}" if site else ""
+        if wait.operation is None:
+            return f"{text}. A stack does not show for whom."
+        if wait.absent:
+            return f"{text}, for {name_ranks(wait.absent)}."
+        return f"{text}, perhaps for {name_ranks(wait.unknown)}." if wait.unknown else f"{text}."
+
+    def _call(self, wait: Wait) -> str:
+        state = self.states[wait.waiters[0]]
+        if wait.operation:
+            return self._operation(wait.operation, state)
+        if call := communication_call(state.stack):
+            return call.function
+        return "backward" if activity_of(state.stack) == "backward" else "a native call"
+
+    def _operation(self, operation: Operation, state: RankState) -> str:
+        assert state.recorder is not None
+        description = state.recorder.groups[operation.group].description
+        group = f"group {operation.group}"
+        if description == DEFAULT_GROUP:
+            group = "the default group"
+        elif description not in ("", "undefined"):
+            group += f" ({description})"
+        number = "" if operation.p2p else f" #{operation.sequence}"
+        return f"{operation.name}{number} of {group}"
+
+    def _location(self, state: RankState) -> str | None:
+        frame = self.code.deepest(state.stuck_loader) or self.code.deepest(state.stack)
+        if frame:
+            return frame.location
+        return state.pending[0].site if state.pending else None
+
+
+def unseen_reason(state: RankState, *, live: bool) -> str:
+    if state.last is None:
+        return "no process was found" if live else "no usable dump"
+    return "; ".join(state.last.problems) or "no stack could be read"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """For instance `rank 3` or `ranks 0-7, 9`."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts = [f"{run[0]}-{run[-1]}" if run[2:] else ", ".join(map(str, run)) for run in runs]
+    listed = ", ".join(parts[:12]) + (", ..." if parts[12:] else "")
+    return f"rank{'s' * (sum(map(len, runs)) > 1)} {listed}"
+
+
+def _capped(lines: Iterable[str]) -> list[str]:
+    told = list(lines)
+    rest = len(told) - MAX_LINES_OF_A_KIND
+    return told if rest < 2 else [*told[:MAX_LINES_OF_A_KIND], f"And {rest} more like these."]

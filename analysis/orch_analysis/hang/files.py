@@ -1,0 +1,106 @@
+"""Diagnoses a hang from files: flight-recorder dumps, or a stored look at a live job."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from orch_analysis.errors import InputError
+from orch_analysis.hang.diagnose import diagnose
+from orch_analysis.hang.model import WATCH_RECORD, RankLook, Recorder, Watch
+from orch_analysis.hang.recorder import MAX_BYTES, MAX_RANK, PICKLE_MAGIC, read_recorder
+from orch_analysis.plain_files import files_under, rank_in_name, read_head, read_limited
+from orch_analysis.summary import Summary
+
+# Dumps of one hang are written within minutes of each other's last operation.
+SAME_HANG_NS = 3600 * 10**9
+_DUMP_KEY = re.compile(rb"pg_config|pg_status|collective_seq_id|profiling_name")
+_LAST_NUMBER = re.compile(r"(\d+)(?:\.[a-z]\w*)*$", re.IGNORECASE)
+
+_Set = dict[int, Recorder]
+
+
+def diagnose_files(paths: Sequence[Path]) -> Summary:
+    files = files_under(list(paths))
+    if watches := [file for file in files if _is_watch(file)]:
+        summary = diagnose(_read_watch(watches[-1])).summary
+        summary.warnings += [f"Left out an older look: {file}" for file in watches[:-1]]
+        return summary
+    warnings: list[str] = []
+    recorders = _newest(_read_sets(files, paths, warnings), warnings)
+    looks = [RankLook(rank=rank, recorder=recorder) for rank, recorder in recorders.items()]
+    summary = diagnose(Watch(world_size=max(recorders) + 1, looks=[looks])).summary
+    verdict = (
+        "Dumps show one moment. If the job had not stalled when they were written, these waits "
+        "may be ordinary ones."
+        if summary.findings
+        else "No hang in these dumps: no recorded operation is unfinished."
+    )
+    summary.warnings = [verdict, *warnings]
+    return summary
+
+
+def _is_watch(path: Path) -> bool:
+    return path.name == WATCH_RECORD and b'"schema_version"' in read_head(path, 100)
+
+
+def _read_watch(path: Path) -> Watch:
+    try:
+        watch = msgspec.json.decode(read_limited(path, 8 * MAX_BYTES), type=Watch)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path} is damaged ({error}). Download it again.") from None
+    if not watch.looks or (watch.world_size or 0) > MAX_RANK:
+        raise InputError(f"{path} holds no usable look at a job. Run `orch hang --job` again.")
+    return watch
+
+
+def _read_sets(files: list[Path], named: Sequence[Path], warnings: list[str]) -> dict[Path, _Set]:
+    """Dumps by the pattern of their names. One that is damaged counts as a rank with none."""
+    sets: dict[Path, _Set] = defaultdict(dict)
+    for file in files:
+        head = read_head(file, 1 << 14)
+        is_dump = _DUMP_KEY.search(head) and head.lstrip(b"\xef\xbb\xbf \r\n")[:1] in b"{\x80"
+        could_be = head.startswith(PICKLE_MAGIC) and _rank(file) is not None and b"entries" in head
+        if not (is_dump or could_be or file in named):
+            continue
+        try:
+            recorder = read_recorder([read_limited(file, MAX_BYTES)], str(file))
+            if (rank := _rank(file)) is None:
+                raise InputError(f"{file} has no rank in its name. End it with one, as in dump_3.")
+        except InputError as error:
+            warnings.append(str(error))
+        else:
+            pattern = "*".join(str(file).rsplit(str(rank), 1))
+            sets[Path(re.sub(r"0+\*", "*", pattern))][rank] = recorder
+    if not sets:
+        raise InputError(
+            " ".join(warnings[:3])
+            or f"No flight-recorder dump in {', '.join(map(str, named))}. Expected one pickle or "
+            "JSON file per rank, as NCCL writes with TORCH_NCCL_DUMP_ON_TIMEOUT=1."
+        )
+    return sets
+
+
+def _rank(path: Path) -> int | None:
+    """A dump does not hold its rank: torch ends the file's name with it."""
+    number = _LAST_NUMBER.search(path.name)
+    rank = rank_in_name(Path(path.name))
+    if rank is None:
+        rank = int(number[1]) if number else rank_in_name(path)
+    return rank if rank is not None and rank < MAX_RANK else None
+
+
+def _newest(sets: dict[Path, _Set], warnings: list[str]) -> _Set:
+    """The newest set, with any that adds other ranks from the same time, such as another node's."""
+    times_ns = {name: max(r.newest_ns for r in dumps.values()) for name, dumps in sets.items()}
+    newest_ns = max(times_ns.values())
+    chosen: _Set = {}
+    for name in sorted(sets, key=times_ns.__getitem__, reverse=True):
+        same_time = not times_ns[name] or newest_ns - times_ns[name] < SAME_HANG_NS
+        if same_time and chosen.keys().isdisjoint(sets[name]):
+            chosen |= sets[name]
+        else:
+            warnings.append(f"Left out another set of dumps, {name}. Name it to have it read.")
+    return chosen

@@ -1,0 +1,170 @@
+"""What several looks at one rank say about it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+
+from orch_analysis.hang.model import Operation, RankLook, Recorder, ThreadLook, Watch
+from orch_analysis.stacks.code import (
+    activity_of,
+    communication_call,
+    loader_is_idle,
+    origin,
+)
+from orch_analysis.stacks.model import Stack
+
+# Above this share of a core, a thread is computing or spinning.
+BUSY_CORES = 0.1
+
+
+class Waiting(IntEnum):
+    """Whether a rank is waiting for other ranks."""
+
+    NO = 0
+    MAYBE = 1
+    YES = 2
+
+
+@dataclass
+class RankState:
+    rank: int
+    looks: list[RankLook]
+    """Oldest first. Empty for a rank that was not found."""
+
+    @property
+    def last(self) -> RankLook | None:
+        return self.looks[-1] if self.looks else None
+
+    @cached_property
+    def recorder(self) -> Recorder | None:
+        return self._recorders[-1] if self._recorders else None
+
+    @property
+    def pending(self) -> list[Operation]:
+        return self.recorder.pending if self.recorder else []
+
+    @property
+    def stack(self) -> Stack:
+        return self._threads[-1].stack if self._threads else ()
+
+    @property
+    def stopped(self) -> bool:
+        return len(self.looks) > 1 and all(look.state == "stopped" for look in self.looks[-2:])
+
+    @property
+    def dead(self) -> bool:
+        return self.last is not None and self.last.state == "dead"
+
+    @property
+    def unseen(self) -> bool:
+        """Whether there is nothing to tell if it is a culprit or one more victim."""
+        return not (self.recorder or self.stack or self.stopped or self.dead)
+
+    @property
+    def silent(self) -> bool:
+        return self.last is not None and self.last.agent == "silent"
+
+    @property
+    def holds_gil(self) -> bool:
+        held = [thread.holds_gil for thread in self._threads[-2:]]
+        return held == [True, True] and (self.silent or self._same_stack)
+
+    @cached_property
+    def advanced(self) -> bool:
+        """Whether it took a step, or issued or finished a collective."""
+        marks = {(r.newest_ns, len(r.pending)) for r in self._recorders}
+        return len(marks) > 1 or self.steps_taken > 0
+
+    @property
+    def steps_taken(self) -> int:
+        steps = [look.step or 0 for look in self.looks if look.agent == "answers"]
+        return steps[-1] - steps[0] if steps else 0
+
+    @cached_property
+    def stuck(self) -> bool:
+        """Whether it is seen to be where it was at the first look."""
+        if self.advanced or self.dead:
+            return False
+        if self.pending or self.stopped:
+            return True
+        return self._same_stack and (self._cannot_be_back(self._threads) or bool(self.stuck_loader))
+
+    @cached_property
+    def stuck_loader(self) -> Stack:
+        """The stack of a loader worker that the training thread is waiting for."""
+        if activity_of(self.stack) == "data_loading":
+            looks = [look.loaders for look in self.looks if look.loaders]
+            for worker in zip(*looks, strict=False):
+                threads: list[ThreadLook] = list(worker)
+                stack = threads[0].stack
+                stayed = len(threads) > 1 and all(thread.stack == stack for thread in threads)
+                if stayed and not loader_is_idle(stack) and self._cannot_be_back(threads):
+                    return stack
+        return ()
+
+    @cached_property
+    def busy(self) -> bool:
+        used = [(k.time_ns, k.thread.cpu_ns) for k in self.looks if k.thread and k.thread.cpu_ns]
+        if len(used) < 2:
+            return False
+        return used[-1][1] - used[0][1] > BUSY_CORES * (used[-1][0] - used[0][0])
+
+    @cached_property
+    def waiting(self) -> Waiting:
+        if self.stopped or self.holds_gil or not self.stuck:
+            return Waiting.NO
+        if self.pending or communication_call(self.stack):
+            return Waiting.YES
+        if not self.stack or origin(self.stack[-1].file).kind == "python":
+            return Waiting.NO
+        # `work.wait()` and DDP's wait leave no frame: they sleep on a futex. A wait for the
+        # GPU spins. A lock or a long computation looks the same.
+        asleep = "futex" in (self._threads[-1].kernel_wait or "")
+        in_backward = origin(self.stack[-1].file).path.startswith("torch/autograd/")
+        if in_backward and not self.busy and not self.recorder:
+            return Waiting.YES
+        return Waiting.MAYBE if asleep or self.busy or in_backward else Waiting.NO
+
+    @property
+    def stalled_s(self) -> float:
+        """For how long it is known to have been stuck."""
+        if not self.looks:
+            return 0
+        since_ns = self.looks[0].time_ns
+        if self.pending and self.recorder and self.recorder.newest_ns:
+            # Its last sign of life is the last operation that it issued.
+            since_ns = min(since_ns, self.recorder.newest_ns)
+        return (self.looks[-1].time_ns - since_ns) / 1e9
+
+    def _cannot_be_back(self, threads: list[ThreadLook]) -> bool:
+        """With no step count, a thread that has woken may be on the same line a step later."""
+        counts_steps = any(look.step is not None for look in self.looks)
+        return counts_steps or len({thread.wakeups for thread in threads}) == 1
+
+    @cached_property
+    def _recorders(self) -> list[Recorder]:
+        return [look.recorder for look in self.looks if look.recorder]
+
+    @cached_property
+    def _threads(self) -> list[ThreadLook]:
+        return [look.thread for look in self.looks if look.thread]
+
+    @property
+    def _same_stack(self) -> bool:
+        # By line, since py-spy and the agent name methods differently.
+        stacks = {tuple(frame[1:] for frame in thread.stack) for thread in self._threads}
+        return len(self._threads) > 1 and len(stacks) == 1
+
+
+def rank_states(watch: Watch) -> dict[int, RankState]:
+    """Every rank that was seen, or that the world size or a process group says should be."""
+    looks: dict[int, list[RankLook]] = defaultdict(list)
+    for moment in watch.looks:
+        for look in moment:
+            looks[look.rank].append(look)
+    expected = {*looks, *range(watch.world_size or 0)}
+    for seen in looks.values():
+        for group in seen[-1].recorder.groups.values() if seen[-1].recorder else ():
+            expected.update(group.ranks)
+    return {rank: RankState(rank, looks.get(rank, [])) for rank in sorted(expected)}

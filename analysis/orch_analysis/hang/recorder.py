@@ -1,0 +1,220 @@
+"""Reads the dumps of PyTorch's flight recorder, as pickles or as JSON."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from orch_analysis.errors import InputError
+from orch_analysis.hang.model import Group, Operation, Recorder
+from orch_analysis.hang.plain_pickle import load_plain
+from orch_analysis.stacks.code import UserCode
+from orch_analysis.stacks.model import Frame, Stack
+
+MAX_BYTES = 128 << 20
+MAX_RANK = 1 << 20
+MAX_ENTRIES = 4096
+MAX_FRAMES = 200
+MAX_PENDING = 128
+LATEST_COUNT = 32
+PICKLE_MAGIC = b"\x80"
+
+_P2P = re.compile(r"(send|recv) \d+(?:->|<-)(\d{1,7})")
+_Count = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
+
+
+class _Entry(Struct):
+    process_group: tuple[str, str] | str
+    profiling_name: str
+    collective_seq_id: _Count | None = None
+    seq_id: _Count = 0  # Its name before torch 2.4.
+    pg_id: _Count | None = None
+    is_p2p: bool = False
+    state: str = ""
+    retired: bool = False
+    time_created_ns: _Count = 0
+    # Left unconverted, since a pickle can point every entry at one huge list.
+    input_sizes: Any = None
+    frames: Any = None
+
+    @property
+    def group(self) -> str:
+        return self.process_group if isinstance(self.process_group, str) else self.process_group[0]
+
+    @property
+    def name(self) -> str:
+        return self.profiling_name[:100].rpartition(":")[2]
+
+
+class _Config(Struct):
+    desc: str = ""
+    ranks: Any = "[]"
+
+
+class _Status(Struct):
+    last_enqueued_collective: _Count = -1
+
+
+class _Dump(Struct):
+    entries: Annotated[list[_Entry], Meta(max_length=1_000_000)] = []
+    pg_config: dict[str, _Config] = {}
+    pg_status: dict[str, _Status] = {}
+
+
+def read_recorder(dumps: Sequence[bytes], name: str) -> Recorder:
+    """One rank's dumps: NCCL has a recorder of its own, and the other backends share one."""
+    groups: dict[str, Group] = {}
+    entries: list[tuple[_Entry, bool]] = []
+    for data in dumps:
+        try:
+            dump = _decode(data)
+            groups |= _groups(dump)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise InputError(
+                f"{name} is not a usable flight-recorder dump: {error}. Dump it again."
+            ) from None
+        entries += reversed(list(_with_pending(dump.entries[-MAX_ENTRIES:])))
+    if len(dumps) > 1:
+        entries.sort(key=lambda pair: pair[0].time_created_ns)
+    operations = list(_operations([entry for entry, _ in entries], groups))
+    states = list(zip(operations, (pending for _, pending in entries), strict=True))
+    # The first gap can hold start-up, which says nothing about the job's pace.
+    times_ns = [operation.created_ns for operation in operations[1:]][-8 * LATEST_COUNT :]
+    return Recorder(
+        groups=groups,
+        pending=[operation for operation, pending in states if pending][:MAX_PENDING],
+        latest=[operation for operation, pending in states if not pending][-LATEST_COUNT:],
+        newest_ns=max((operation.created_ns for operation in operations), default=0),
+        longest_gap_ns=max((end - start for start, end in pairwise(times_ns)), default=None),
+    )
+
+
+def _decode(data: bytes) -> _Dump:
+    if data.startswith(PICKLE_MAGIC):
+        try:
+            document = load_plain(data)
+        except ValueError as error:
+            raise ValueError(f"the pickle {error}") from None
+    else:
+        document = msgspec.json.decode(data.decode("utf-8-sig", errors="replace"))
+    if not (isinstance(document, dict) and {"entries", "pg_config"} & document.keys()):
+        raise ValueError("it has no `entries`")
+    # JSON dumps write some numbers as strings.
+    return msgspec.convert(document, _Dump, strict=False)
+
+
+def _groups(dump: _Dump) -> dict[str, Group]:
+    # gloo files all of its groups under one empty name.
+    configs = {name: config for name, config in dump.pg_config.items() if name}
+    groups = {}
+    members_left = 16 * MAX_RANK
+    for name, config in configs.items():
+        groups[name] = Group(description=config.desc[:100], ranks=_members(config.ranks))
+        if (members_left := members_left - len(groups[name].ranks)) < 0:
+            raise ValueError("its groups have too many members")
+    ids: dict[str, str] = {}
+    for entry in dump.entries:
+        if entry.group not in groups:
+            named = isinstance(entry.process_group, tuple)
+            groups[entry.group] = Group(description=entry.process_group[1][:100] if named else "")
+        group = groups[entry.group]
+        group.issued = max(group.issued, _sequence(entry))
+        ids[entry.group] = str(entry.pg_id)
+    for name, pg_id in (_ids_by_order(list(configs), list(dump.pg_status), ids) | ids).items():
+        if pg_id in dump.pg_status:
+            groups[name].counted = dump.pg_status[pg_id].last_enqueued_collective
+    return groups
+
+
+def _members(ranks: Any) -> list[int]:
+    listed = msgspec.json.decode(ranks or "[]") if isinstance(ranks, str) else ranks
+    return msgspec.convert(listed, list[Annotated[int, Meta(ge=0, lt=MAX_RANK)]])
+
+
+def _ids_by_order(names: list[str], ids: list[str], known: dict[str, str]) -> dict[str, str]:
+    """`pg_status` goes by a local id that only entries give. Both count up as groups are made."""
+    if len(names) != len(ids) or not all(text.isdecimal() for text in names + ids):
+        return {}
+    paired = dict(zip(sorted(names, key=int), sorted(ids, key=int), strict=True))
+    return paired if known.items() <= paired.items() else {}
+
+
+def _sequence(entry: _Entry) -> int:
+    return entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
+
+
+def _with_pending(entries: list[_Entry]) -> Iterator[tuple[_Entry, bool]]:
+    """Each entry and whether it is unfinished, newest first."""
+    # gloo only retires its entries. NCCL completes them, and retires one that timed out too.
+    has_states = any(entry.state == "completed" for entry in entries)
+    moved_on: set[str] = set()
+    batch: _Entry | None = None
+    for entry in reversed(entries):
+        # The parts of a batch are never updated: the entry that follows them stands for all.
+        in_batch = batch and batch.group == entry.group and not entry.retired
+        if not (batch and in_batch and (entry.is_p2p or _sequence(entry) == _sequence(batch))):
+            batch = entry if entry.name == "coalesced" else None
+        judged = batch or entry
+        timed_out = has_states and entry.group not in moved_on
+        pending = judged.state != "completed" and (timed_out or not judged.retired)
+        if judged.profiling_name.startswith("gloo"):
+            pending = not judged.retired
+        if not pending:
+            moved_on.add(entry.group)
+        if not (entry.name == "coalesced" and entry.is_p2p):
+            yield entry, pending
+
+
+def _operations(entries: list[_Entry], groups: dict[str, Group]) -> Iterator[Operation]:
+    stacks = [_stack(entry.frames) for entry in entries]
+    code = UserCode(set(stacks))
+    sites = {stack: (frame := code.deepest(stack)) and frame.location for stack in set(stacks)}
+    predecessors: dict[tuple[str, ...], set[tuple[str, ...]]] = {}
+    previous: tuple[str, ...] = ()
+    for entry, stack in zip(entries, stacks, strict=True):
+        sizes, site = _sizes(entry.input_sizes), sites[stack]
+        kind = (entry.group, entry.name, site or sizes)
+        seen = predecessors.setdefault(kind, set())
+        p2p = _P2P.fullmatch(entry.name)
+        yield Operation(
+            group=entry.group,
+            sequence=_sequence(entry),
+            name=p2p[1] if p2p else entry.name,
+            p2p=entry.is_p2p or bool(p2p),
+            peer=_global_rank(int(p2p[2]), groups[entry.group]) if p2p else None,
+            sizes=sizes,
+            site=site,
+            created_ns=entry.time_created_ns,
+            order="usual" if previous in seen else "early" if seen else "new",
+        )
+        seen.add(previous)
+        previous = kind
+
+
+def _global_rank(index: int, group: Group) -> int | None:
+    if index < len(group.ranks):
+        return group.ranks[index]
+    return index if group.description == "default_pg" and index < MAX_RANK else None
+
+
+def _sizes(sizes: Any) -> str:
+    """The first input's shape."""
+    shape = sizes[0] if isinstance(sizes, list) and sizes else None
+    if not isinstance(shape, list):
+        return ""
+    return str([size for size in shape[:16] if isinstance(size, int)])
+
+
+def _stack(frames: Any) -> Stack:
+    innermost_first = frames[:MAX_FRAMES] if isinstance(frames, list) else []
+    return tuple(
+        Frame(name, file, line)
+        for frame in reversed(innermost_first)
+        if isinstance(frame, dict)
+        and isinstance(name := frame.get("name"), str)
+        and isinstance(file := frame.get("filename"), str)
+        and isinstance(line := frame.get("line"), int)
+    )
