@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orch_analysis.summary import Summary
-from orch_analysis.trace.dialects import STEP_PREFIX
 from orch_analysis.trace.model import ABSENT, GPU_WORK, Kind, Trace
+from orch_analysis.trace.windows import step_spans
 
 # Less than this shows too little of a rank to be worth its rows on the screen.
 MIN_BYTES_PER_RANK = 2 << 20
@@ -32,22 +32,9 @@ def choose_ranks(ranks: Sequence[int], summary: Summary, max_bytes: int | None) 
     return sorted(chosen + [others[index] for index in spread])
 
 
-def step_windows(trace: Trace) -> list[tuple[int, int, int]]:
-    """Each step's number, start and end."""
-    numbers = {
-        index: int(digits)
-        for index, name in enumerate(trace.names)
-        if name.startswith(STEP_PREFIX) and (digits := name[len(STEP_PREFIX) :][:18]).isdecimal()
-    }
-    rows = np.flatnonzero((trace.kind == Kind.ANNOTATION) & np.isin(trace.name, list(numbers)))
-    starts, ends = trace.start_ns[rows], trace.start_ns[rows] + trace.duration_ns[rows]
-    steps = [numbers[name] for name in trace.name[rows].tolist()]
-    return list(zip(steps, starts.tolist(), ends.tolist(), strict=True))
-
-
 def in_steps(trace: Trace, time_ns: NDArray[np.int64], steps: Collection[int]) -> NDArray[np.bool_]:
     inside = np.zeros(len(time_ns), bool)
-    for number, start_ns, end_ns in step_windows(trace):
+    for number, start_ns, end_ns in step_spans(trace):
         if number in steps:
             inside |= (time_ns >= start_ns) & (time_ns < end_ns)
     return inside

@@ -16,7 +16,7 @@ from orch_analysis.timeline.details import Details
 from orch_analysis.timeline.rank import Numbers, RankTimeline
 from orch_analysis.timeline.selection import choose_ranks
 from orch_analysis.trace.model import Trace
-from orch_analysis.trace.reader import iter_events, read_trace
+from orch_analysis.trace.reader import TIMELINE_KEY, iter_events, read_trace
 
 Opener = Callable[[], AbstractContextManager[BinaryIO]]
 """Opens a rank's raw trace from its start. It is called twice."""
@@ -81,7 +81,7 @@ class _Writer:
         self._origin_ns: int | None = None
         self._thinned: list[int] = []
         self._unaligned: list[int] = []
-        self._write(b'{"displayTimeUnit":"ms","traceEvents":[\n')
+        self._write(b'{"%b":true,"displayTimeUnit":"ms","traceEvents":[\n' % TIMELINE_KEY.encode())
         self._separator = b""
 
     def add(self, rank: RankSummary, opener: Opener, budget_bytes: int | None) -> None:

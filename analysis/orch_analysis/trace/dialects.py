@@ -47,7 +47,7 @@ def _number_if_any(label: int | str) -> int | str:
 
 
 def inputs_of(dims: bytes, types: bytes) -> Inputs:
-    return Inputs(*(msgspec.json.format(raw or b"[]", indent=0).decode() for raw in (dims, types)))
+    return Inputs(*(msgspec.json.format(raw or b"[]", indent=-1).decode() for raw in (dims, types)))
 
 
 def comm_args_of(args: Args) -> CommArgs:

@@ -26,7 +26,7 @@ BLOCK_BYTES = 256 * 1024  # A block and its decoded events stay in the CPU's cac
 _GUESSES = 2
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*+:\s*+\[')
 _SEPARATOR = re.compile(rb"[\s,]*+")
-_BETWEEN_EVENTS = re.compile(rb"}\s*+,\s*+{")
+_BETWEEN_EVENTS = re.compile(rb'}\s*+,\s*+{(?=\s*+"[\w ]++"\s*+:)')
 _VALUE = msgspec.json.Decoder(msgspec.Raw)
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _TRACE_HINT = "orch reads the Chrome trace files that torch.profiler exports."
@@ -75,15 +75,20 @@ class Document:
             cause = "cut off before its first event" if self.notes.cut_off else "empty"
             raise InputError(f"the file is {cause}. Export or copy the trace again.")
         opener, self._text = self._text[:1], self._text[1:]
-        if opener == b"[":
+        if opener == b"[" and self._opens_with_object():
             self.is_bare_array = True
             return
         if opener != b"{":
-            raise limits.NotATraceError(f"it is not JSON. {_TRACE_HINT}")
+            raise limits.NotATraceError(f"it is not a JSON trace. {_TRACE_HINT}")
         while not self._enter_events():
             if self._exhausted or len(self._text) > limits.MAX_METADATA_BYTES:
                 raise self._no_events()
-            self._read_more(len(self._text) + 1)
+            self._read_more(min(len(self._text), limits.MAX_METADATA_BYTES - len(self._text)) + 1)
+
+    def _opens_with_object(self) -> bool:
+        """Logs and lists of numbers open with a bracket too."""
+        self._read_more(1024 - len(self._text))
+        return self._text.lstrip().startswith(b"{")
 
     def _enter_events(self) -> bool:
         for key in islice(_EVENTS_KEY.finditer(self._text), 8):
@@ -122,11 +127,11 @@ class Document:
 
     def _read_tail(self) -> None:
         self._read_more(limits.MAX_METADATA_BYTES + 1 - len(self._text))
-        if _EVENTS_KEY.search(self._text) or (self.is_bare_array and b'"ph"' in self._text):
+        rest = self._text if self.is_bare_array else self._read_members(b'"":0' + self._text)
+        if rest and b'"ph"' in rest:
             raise InputError("it holds more than one trace. Put each in a file of its own.")
         if not self._exhausted:
             raise limits.too_large("its metadata", limits.MAX_METADATA_BYTES, "Record less of it.")
-        rest = self._text if self.is_bare_array else self._read_members(b'"":0' + self._text)
         if rest is None:
             self.notes.cut_off = True
         else:

@@ -12,20 +12,20 @@ from orch_analysis.trace.document import BLOCK_BYTES, Document
 from orch_analysis.trace.events import EventDecoder, ParsedEvent, Slicer, WholeEvent
 from orch_analysis.trace.metadata import read_metadata
 from orch_analysis.trace.model import Trace
+from orch_analysis.trace.notes import Loss
 
 Source = Path | BinaryIO
+
+TIMELINE_KEY = "orch_timeline"
+"""Marks orch's own merged timelines, which often land beside the traces that they came from."""
 
 
 def read_trace(source: Source, name: str | None = None, *, block_bytes: int = BLOCK_BYTES) -> Trace:
     """Reads a plain or gzipped trace in one pass. Errors call it `name`, or else by its path."""
     with _document(source, name, block_bytes) as document:
         builder = TraceBuilder(document.notes)
-        is_trace = False
-        for events in document.batches(EventDecoder(ParsedEvent, document.notes)):
+        for events in _parsed(document):
             builder.add(events)
-            is_trace = is_trace or any(event.ph for event in events)
-            if events and not is_trace and document.is_bare_array:
-                raise limits.NotATraceError("it is a JSON array of something other than events.")
         trace = builder.build(read_metadata(document.metadata))
         if len(trace):
             return trace
@@ -46,6 +46,26 @@ def iter_events(
         slicer: Slicer[WholeEvent] = Slicer(document.notes)
         for events in document.batches(EventDecoder(WholeEvent, document.notes)):
             yield slicer.split(events)
+
+
+def starts_like_a_trace(path: Path) -> bool:
+    """True of a damaged trace too."""
+    try:
+        with _document(path, None, BLOCK_BYTES) as document:
+            return any(_parsed(document))
+    except InputError as error:
+        return not isinstance(error, limits.NotATraceError)
+
+
+def _parsed(document: Document) -> Iterator[list[ParsedEvent]]:
+    is_trace = False
+    for events in document.batches(EventDecoder(ParsedEvent, document.notes)):
+        if TIMELINE_KEY in document.metadata:
+            raise limits.NotATraceError("it is a merged timeline. Name the ranks' own traces.")
+        is_trace = is_trace or not document.is_bare_array or any(event.ph for event in events)
+        if not is_trace and (events or document.notes.counts[Loss.UNREADABLE]):
+            raise limits.NotATraceError("it is a JSON array of something other than events.")
+        yield events
 
 
 @contextmanager

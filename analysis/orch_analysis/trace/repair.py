@@ -28,16 +28,17 @@ _NOT_FINITE = re.compile(rb"[-+]?(?:inf|infinity|nan)(?:\(\w*\))?", re.IGNORECAS
 _CONSTANTS = {b"true": b"true", b"false": b"false", b"null": b"null", b"none": b"null"}
 
 # What can follow a string's closing quote, by where the string stands.
-_CLOSE = rb"\s*+,?\s*+[}\]](?:\s*+(?:[,{}\]\0]|\Z)|[ \t\r]*+\n)"
+_OBJECT_START = rb"{\s*+(?:}|" + _TEXT + rb'\s*+(?::|\Z)|(?:"[^"]*+)?\Z)'
+_NEXT = rb"(?:,\s*+(?:(?!{)|" + _OBJECT_START + rb")|[{}\]\0]|\Z)"
+_CLOSE = rb"\s*+,?\s*+[}\]](?:\s*+" + _NEXT + rb"|[ \t\r]*+\n)"
 _AFTER_MEMBER = rb"(?:\s*+,[\s,]*+|[ \t\r]*+\n\s*+)" + _TEXT + rb"\s*+:|" + _CLOSE
 _AFTER_ITEM = rb'\s*+,\s*+(?:["\[{\d-]|true|false|null)|' + _CLOSE
-_AFTER_FIELD = (
-    rb'\s*+,\s*+"(?:ph|cat|name|pid|tid|ts|dur|args|id|s|bp)"\s*+:|\s*+}\s*+(?:,\s*+{\s*+"|])'
-)
+_FIELD = rb'\s*+"(?:ph|cat|name|pid|tid|ts|dur|args|id|s|bp)"\s*+:'
+_AFTER_FIELD = rb"\s*+(?:,%b|}\s*+(?:,\s*+{%b|]))" % (_FIELD, _FIELD)
 _MEMBER_END, _ITEM_END, _FIELD_END = (
     re.compile(b'"(?=' + after + b")") for after in (_AFTER_MEMBER, _AFTER_ITEM, _AFTER_FIELD)
 )
-_NEXT_EVENT = re.compile(rb'}\s*+,\s*+{\s*+"ph"\s*+:')
+_NEXT_EVENT = re.compile(rb"}\s*+,\s*+{" + _FIELD)
 
 
 class IncompleteError(Exception):
@@ -64,7 +65,7 @@ class Repairer:
         for _ in self._entries(b"}"):
             key = _KEY.match(self._text, self.position)
             if key is None:
-                raise self._stuck()
+                raise self._stuck() if self._peek() == b'"' else UnreadableError
             self.position = key.end()
             name = key[1] if _STRING.fullmatch(key[1]) else self._escape(key[1][1:-1])
             yield name, self._value(depth, _MEMBER_END, _FIELD_END if is_event else _MEMBER_END)
@@ -119,7 +120,7 @@ class Repairer:
         return self._escape(self._text[start + 1 : close])
 
     def _closing_quote(self, start: int, end: re.Pattern[bytes]) -> int | None:
-        """The first possible end that leaves the string balanced, or failing that the first."""
+        """The first possible end that leaves no bracket open, or failing that the first."""
         stop = start + LOOKAHEAD_BYTES
         if next_event := _NEXT_EVENT.search(self._text, start, stop):
             stop = next_event.end()
@@ -185,5 +186,4 @@ def _decodes(string: bytes) -> bool:
 
 
 def _balanced(content: bytes) -> bool:
-    count = content.count
-    return count(b'"') % 2 == 0 and count(b"{") == count(b"}") and count(b"[") == count(b"]")
+    return content.count(b"{") <= content.count(b"}") and content.count(b"[") <= content.count(b"]")

@@ -1,5 +1,6 @@
 """A summary's tables as plain cells, each cut down to what fits one screen."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -12,6 +13,9 @@ T = TypeVar("T")
 
 MAX_RANKS = 16
 MAX_ROWS = 8
+
+# So many kernels' names open alike that a narrow column would show nothing else.
+_BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 
 _PHASES = {
     "data_loading_ms": "data",
@@ -165,7 +169,7 @@ def _operators(title: str, operators: list[OperatorSummary]) -> Table:
         f"{title}, in ms over the whole trace on the median rank",
         operators[:MAX_ROWS],
         [
-            Column("name", lambda o: o.name, is_text=True),
+            Column("name", lambda o: _BOILERPLATE.sub("", o.name), is_text=True),
             Column("calls", lambda o: o.count),
             Column("self", lambda o: o.self_ms.median),
             Column("total", lambda o: o.total_ms),

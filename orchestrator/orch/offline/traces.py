@@ -1,0 +1,186 @@
+"""Analyses loose trace files: one digest for each, then one window of them merged."""
+
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+from orch.offline.files import InputFile
+from orch.offline.parallel import map_on_cores
+from orch.render.words import counted, numbered
+from orch_analysis.errors import InputError
+from orch_analysis.rank.digest import RankDigest
+from orch_analysis.session import merge, reduce_trace
+from orch_analysis.summary import RankStatus, Summary
+from orch_analysis.trace.limits import NotATraceError
+from orch_analysis.trace.naming import BY_ORDER, rank_in_name, ranks_from_option
+from orch_analysis.trace.reader import read_trace, starts_like_a_trace
+from orch_analysis.trace.windows import (
+    Recording,
+    Window,
+    first_of,
+    recording_of,
+    some_of,
+    sort_into_windows,
+)
+
+# Below this, starting processes takes longer than reading does.
+_PARALLEL_FROM_BYTES = 1 << 20
+_FAR_APART_NS = 600 * 10**9
+_MAX_NAMED = 10
+
+
+class Analysis(NamedTuple):
+    summary: Summary
+    traces: dict[int, Path]
+    digests: dict[int, RankDigest]
+    """These two are by rank, and hold only what the summary covers."""
+
+
+class _Task(NamedTuple):
+    file: InputFile
+    given_rank: int | None
+
+
+class _Reduced(NamedTuple):
+    recording: Recording
+    digest: RankDigest
+    repairs: list[str]
+
+
+class _Unusable(NamedTuple):
+    error: InputError
+    rank: int | None
+
+
+def analyse_traces(files: Sequence[InputFile], rank_from: str | None, window: int) -> Analysis:
+    """Raises NotATraceError if none of the files is even a damaged trace."""
+    outcomes = _reduce_all(files, rank_from)
+    reduced = {name: o for name, o in outcomes.items() if isinstance(o, _Reduced)}
+    unusable = {name: o for name, o in outcomes.items() if isinstance(o, _Unusable)}
+    damaged = [o for o in unusable.values() if not isinstance(o.error, NotATraceError)]
+    if not reduced:
+        raise _nothing_usable([o.error for o in damaged or unusable.values()])
+
+    warnings: list[str] = []
+    windows = sort_into_windows([result.recording for result in reduced.values()], warnings)
+    chosen = _choose(windows, window, warnings)
+    results = {rank: reduced[chosen[rank].name] for rank in sorted(chosen)}
+    absent = _absent(chosen, windows, damaged)
+    summary = merge([result.digest for result in results.values()], absent=absent)
+    summary.warnings += [*warnings, *_repairs(list(results.values())), *_skipped(unusable)]
+    paths = {file.name: file.path for file in files}
+    return Analysis(
+        summary,
+        traces={rank: paths[recording.name] for rank, recording in chosen.items()},
+        digests={rank: result.digest for rank, result in results.items()},
+    )
+
+
+def _reduce_all(
+    files: Sequence[InputFile], rank_from: str | None
+) -> dict[str, _Reduced | _Unusable]:
+    given: dict[str, int] = {}
+    if rank_from is not None:
+        counted_files = filter(_takes_a_rank, files) if rank_from == BY_ORDER else files
+        given = ranks_from_option(rank_from, [file.name for file in counted_files])
+    # Largest first, so that no core is left with a long one at the end.
+    tasks = [_Task(f, given.get(f.name)) for f in sorted(files, key=lambda f: -f.size_bytes)]
+    small = sum(file.size_bytes for file in files) < _PARALLEL_FROM_BYTES
+    results = list(map(_reduce, tasks)) if small else map_on_cores(_reduce, tasks)
+    by_name = {task.file.name: result for task, result in zip(tasks, results, strict=True)}
+    return {file.name: by_name[file.name] for file in files}
+
+
+def _takes_a_rank(file: InputFile) -> bool:
+    return not file.path.is_file() or starts_like_a_trace(file.path)
+
+
+def _reduce(task: _Task) -> _Reduced | _Unusable:
+    file, rank = task
+    named_rank = rank_in_name(PurePath(file.name))
+    try:
+        trace = read_trace(file.path, file.name)
+    except InputError as error:
+        # An empty log beside the traces is not a lost rank.
+        is_lost = isinstance(error, NotATraceError) or ".json" in file.name or file.size_bytes
+        return _Unusable(
+            error if is_lost else NotATraceError(*error.args), _first(rank, named_rank)
+        )
+    rank = _first(rank, trace.metadata.rank, named_rank)
+    repairs, trace.warnings = trace.warnings, []
+    reason = f"{file.name} is cut off: only its first events were read." if trace.cut_off else None
+    recording = recording_of(trace, file.name, rank)
+    return _Reduced(recording, reduce_trace(trace, rank or 0, reason), repairs)
+
+
+def _first(*ranks: int | None) -> int | None:
+    return next((rank for rank in ranks if rank is not None), None)
+
+
+def _nothing_usable(errors: list[InputError]) -> InputError:
+    others = f" No trace is usable among the {len(errors):,} files." if errors[1:] else ""
+    return type(errors[0])(f"{errors[0]}{others}")
+
+
+def _choose(windows: list[Window], number: int, warnings: list[str]) -> Window:
+    if not 1 <= abs(number) <= len(windows):
+        raise InputError(
+            f"There is no window {number}: these traces hold {counted(len(windows), 'window')}. "
+            "Count from 1 for the oldest, or from -1 for the newest."
+        )
+    index = number - 1 if number > 0 else len(windows) + number
+    if len(windows) > 1:
+        others = [f"{i + 1} ({_describe(w)})" for i, w in enumerate(windows) if i != index]
+        warnings.append(
+            f"This is window {index + 1} of {len(windows)} ({_describe(windows[index])}). "
+            f"--window picks another: {some_of(others[::-1], _MAX_NAMED)}."
+        )
+    first = first_of(windows[index])
+    far = [
+        r for r, f in windows[index].items() if f.gap_ns(first) > _FAR_APART_NS and not f.cut_off
+    ]
+    if far:
+        warnings.append(
+            f"By their clocks, {numbered('rank', far)} and {first.name} were recorded over ten "
+            "minutes apart. If they are from different runs, analyze each on its own."
+        )
+    return windows[index]
+
+
+def _describe(window: Window) -> str:
+    first = first_of(window)
+    steps = f"{numbered('step', first.steps)} in " if first.steps else ""
+    return steps + some_of([recording.name for recording in window.values()], 2)
+
+
+def _absent(
+    chosen: Window, windows: list[Window], damaged: list[_Unusable]
+) -> dict[int, tuple[RankStatus, str]]:
+    absent: dict[int, tuple[RankStatus, str]] = {
+        rank: ("missing", "Its traces are of other windows.") for w in windows for rank in w
+    }
+    absent |= {file.rank: ("failed", str(file.error)) for file in damaged if file.rank is not None}
+    return {rank: why for rank, why in absent.items() if rank not in chosen}
+
+
+def _repairs(results: list[_Reduced]) -> list[str]:
+    lines = [f"{r.recording.name}: {repair}." for r in results for repair in r.repairs]
+    cut_off = [result.recording.name for result in results if result.recording.cut_off]
+    salvaged = [f"Cut off, and read as far as possible: {some_of(cut_off)}."] if cut_off else []
+    return salvaged + _capped(lines, "repairs")
+
+
+def _skipped(unusable: dict[str, _Unusable]) -> list[str]:
+    foreign = [name for name, u in unusable.items() if isinstance(u.error, NotATraceError)]
+    lines = [
+        f"Skipped {u.error}" for u in unusable.values() if not isinstance(u.error, NotATraceError)
+    ]
+    if foreign:
+        what = "that is not a trace" if len(foreign) == 1 else "that are not traces"
+        lines.insert(0, f"Skipped {counted(len(foreign), 'file')} {what}: {some_of(foreign)}.")
+    return _capped(lines, "skipped files")
+
+
+def _capped(lines: list[str], what: str) -> list[str]:
+    rest = len(lines) - _MAX_NAMED
+    return lines[:_MAX_NAMED] + [f"There are {rest:,} more notes on {what}."] * (rest > 0)
