@@ -5,7 +5,6 @@ can be worked out per distinct name or thread is worked out once.
 """
 
 from functools import cache, partial
-from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,7 +34,7 @@ _MEMORY_FIELDS = MemoryEvents.__struct_fields__[1:]
 class TraceBuilder:
     def __init__(self, notes: Notes) -> None:
         self._notes = notes
-        self._slicer: Slicer[ParsedEvent] = Slicer(notes)
+        self._slicer: Slicer[ParsedEvent] = Slicer(notes, ignored_phases="sf")
         self._rows = 0
         self._sites: Numbering[tuple[str, str, int | str, int | str]] = Numbering()
         self._shapes: Numbering[tuple[bytes, bytes]] = Numbering()
@@ -82,8 +81,11 @@ class TraceBuilder:
     def _add_memory(self, events: list[ParsedEvent]) -> None:
         self._memory_time.extend(events)
         args = [event.args for event in events]
-        for name, column in self._memory.items():
-            column.extend(list(map(attrgetter(name), args)))
+        self._memory["device_type"].extend([a.device_type for a in args])
+        self._memory["device_id"].extend([a.device_id for a in args])
+        self._memory["change_bytes"].extend([a.change_bytes for a in args])
+        self._memory["allocated_bytes"].extend([a.allocated_bytes for a in args])
+        self._memory["reserved_bytes"].extend([a.reserved_bytes for a in args])
 
     def build(self, metadata: Metadata) -> Trace:
         self._slicer.finish()

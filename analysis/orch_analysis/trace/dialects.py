@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from functools import lru_cache
 
 import msgspec
 
@@ -56,7 +57,9 @@ def comm_args_of(args: Args) -> CommArgs:
         group=None if args.group in (None, "") else str(args.group),
         group_description=args.group_description,
         group_size=args.group_size,
-        group_ranks=_group_ranks(args),
+        group_ranks=_group_ranks(
+            bytes(args.group_ranks), args.rank_start, args.rank_stride, args.group_size
+        ),
         in_elements=args.in_elements,
         out_elements=args.out_elements,
         dtype=args.dtype,
@@ -66,13 +69,15 @@ def comm_args_of(args: Args) -> CommArgs:
     )
 
 
-def _group_ranks(args: Args) -> tuple[int, ...] | None:
+@lru_cache(maxsize=256)  # Also lets the rows of a large group share one tuple.
+def _group_ranks(
+    text: bytes, start: int | None, stride: int | None, size: int | None
+) -> tuple[int, ...] | None:
     """torch prints the list inside a string, and past 30 ranks shortens it with dots."""
     with suppress(msgspec.DecodeError):
-        listed = msgspec.json.decode(bytes(args.group_ranks).strip(b'"'), type=tuple[int, ...])
-        if listed and args.group_size in (None, len(listed)):
+        listed = msgspec.json.decode(text.strip(b'"'), type=tuple[int, ...])
+        if listed and size in (None, len(listed)):
             return listed
-    start, stride, size = args.rank_start, args.rank_stride, args.group_size
     if start is None or start < 0 or not stride or stride < 0 or not size:
         return None
     return tuple(range(start, start + stride * size, stride)) if size <= _MAX_GROUP_SIZE else None

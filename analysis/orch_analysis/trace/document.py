@@ -21,7 +21,7 @@ from orch_analysis.trace.text import text_blocks
 
 T = TypeVar("T")
 
-BLOCK_BYTES = 256 * 1024  # A block and its decoded events stay in the CPU's cache.
+BLOCK_BYTES = 128 * 1024  # A block and its decoded events stay in the CPU's cache.
 
 _GUESSES = 2
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*+:\s*+\[')

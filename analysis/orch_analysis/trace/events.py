@@ -154,31 +154,36 @@ def _restore_nanoseconds(events: list[E], text: bytes) -> None:
 class Slicer(Generic[E]):
     """Picks the events that have a duration, making one of each begin and end pair."""
 
-    def __init__(self, notes: Notes) -> None:
+    def __init__(self, notes: Notes, ignored_phases: Iterable[str] = ()) -> None:
+        self._ignored = frozenset(ignored_phases)
         self._open: defaultdict[tuple[int | str, int | str], list[E]] = defaultdict(list)
         self._notes = notes
 
     def split(self, events: list[E]) -> tuple[list[E], list[E]]:
         """The slices, in the order in which the file completes them, and the other events."""
-        others = [event for event in events if event.ph != "X"]
-        if {event.ph for event in others}.isdisjoint("BE"):
-            return [event for event in events if event.ph == "X"], others
-        others = [event for event in others if event.ph not in ("B", "E")]
-        return list(self._paired(events)), others
+        slices, others = [], []
+        for event in events:
+            phase = event.ph
+            if phase == "X":
+                slices.append(event)
+            elif phase in self._ignored:
+                continue
+            elif phase == "B":
+                self._open[event.pid, event.tid].append(event)
+            elif phase == "E":
+                slices += self._close(event)
+            else:
+                others.append(event)
+        return slices, others
 
     def finish(self) -> None:
         self._notes.counts[Loss.UNPAIRED] += sum(map(len, self._open.values()))
 
-    def _paired(self, events: list[E]) -> Iterable[E]:
-        for event in events:
-            if event.ph == "X":
-                yield event
-            elif event.ph == "B":
-                self._open[event.pid, event.tid].append(event)
-            elif event.ph == "E" and (begun := self._open[event.pid, event.tid]):
-                begin = begun.pop()
-                extra_us = (event.extra_ns - begin.extra_ns) / 1000
-                begin.ph, begin.dur = "X", event.ts - begin.ts + extra_us
-                yield begin
-            elif event.ph == "E":
-                self._notes.counts[Loss.UNPAIRED] += 1
+    def _close(self, end: E) -> list[E]:
+        begun = self._open[end.pid, end.tid]
+        if not begun:
+            self._notes.counts[Loss.UNPAIRED] += 1
+            return []
+        begin = begun.pop()
+        begin.dur = end.ts - begin.ts + (end.extra_ns - begin.extra_ns) / 1000
+        return [begin]

@@ -1,0 +1,154 @@
+"""`orch analyze` beside HTA 0.5.0, and how reading and merging scale. Exits 1 on a missed target.
+
+Run it whole, or name parts: python benchmarks/bench_analyze.py hta size merge digest
+"""
+
+import gzip
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from traces.synthetic import write_trace
+from traces.usage import Usage, measure
+
+from orch_analysis.session import encode_digest, reduce_trace
+from orch_analysis.trace import read_trace
+
+HERE = Path(__file__).resolve().parent
+ORCH = Path(sys.executable).with_name("orch")
+HTA_HOME = HERE.parent / ".tools" / "hta"
+REAL_TRACE = HERE.parents[1] / "shared/data/traces/large-54mb/df_index_resolver.json.gz"
+RANKS = 8
+RUNS = 3
+
+
+class Figure(NamedTuple):
+    what: str
+    value: float
+    limit: float
+    detail: str = ""
+
+
+def median_run(*command: str | Path, runs: int = RUNS) -> Usage:
+    return sorted(measure(command) for _ in range(runs))[runs // 2]
+
+
+def hta_python() -> Path:
+    python = HTA_HOME / "bin" / "python"
+    if not list(HTA_HOME.glob("lib/*/site-packages/hta")):
+        subprocess.run([sys.executable, "-m", "venv", HTA_HOME], check=True)
+        packages = ["HolisticTraceAnalysis==0.5.0", "pandas<3"]  # It fails on pandas 3.
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+    return python
+
+
+def beside_hta(scratch: Path) -> Iterator[Figure]:
+    synthetic, real = scratch / "synthetic", scratch / "real"
+    synthetic.mkdir()
+    size = sum(write_trace(synthetic / f"{r}.json.gz", r, RANKS, 25e6) for r in range(RANKS))
+    yield from compare(f"{size / 1e6:.0f} MB synthetic", synthetic)
+    if not REAL_TRACE.exists():
+        print(f"Skipping the real trace: {REAL_TRACE} is absent.")
+        return
+    real.mkdir()
+    text = gzip.decompress(REAL_TRACE.read_bytes())
+    for rank in range(RANKS):
+        info = b'"rank": %d, "world_size": %d' % (rank, RANKS)
+        copy = re.sub(rb'"rank": \d+,\s*"world_size": \d+', info, text, count=1)
+        (real / f"{rank}.json.gz").write_bytes(gzip.compress(copy, compresslevel=6))
+    size = len(text) * RANKS
+    del text, copy
+    yield from compare(f"{size / 1e6:.0f} MB real", real)
+
+
+def compare(label: str, folder: Path) -> Iterator[Figure]:
+    ours = median_run(ORCH, "analyze", "--json", folder)
+    theirs = median_run(hta_python(), HERE / "traces" / "hta_job.py", folder, runs=1)
+    assert all(rank["gpu"] for rank in json.loads(ours.output)["ranks"])
+    assert len(json.loads(theirs.output.splitlines()[-1])) == RANKS
+    times = f"{ours.cpu_s:.2f} s ({ours.wall_s:.2f} s wall) against {theirs.cpu_s:.1f} s"
+    yield Figure(f"CPU time over HTA's, {label}", ours.cpu_s / theirs.cpu_s, 1 / 10, times)
+    sizes = f"{ours.peak_mb:.0f} MB against {theirs.peak_mb:.0f} MB"
+    yield Figure(f"Peak memory over HTA's, {label}", ours.peak_mb / theirs.peak_mb, 1 / 3, sizes)
+
+
+def trace_size(scratch: Path) -> Iterator[Figure]:
+    runs = []
+    for size_bytes in (200e6, 2000e6):
+        write_trace(scratch / "one.json.gz", 0, 1, size_bytes)
+        runs.append(median_run(ORCH, "analyze", "--json", scratch / "one.json.gz"))
+    small, large = runs
+    times = f"{large.cpu_s:.1f} s against {small.cpu_s:.2f} s"
+    yield Figure("CPU time, 2 GB over 200 MB", large.cpu_s / small.cpu_s, 12, times)
+    yield Figure("Peak memory for 2 GB, in MB", large.peak_mb, 1000)
+
+
+def many_ranks(scratch: Path) -> Iterator[Figure]:
+    runs = []
+    for count in (102, 1024):
+        folder = scratch / f"digests-{count}"
+        write_digests(folder, count)
+        each = [
+            measure([sys.executable, HERE / "traces" / "merge_job.py", folder]) for _ in range(RUNS)
+        ]
+        runs.append(sorted((float(run.output), run.peak_mb) for run in each)[RUNS // 2])
+    (few_s, _), (many_s, peak_mb) = runs
+    times = f"{many_s:.2f} s against {few_s:.3f} s"
+    yield Figure("CPU time to merge, 1,024 ranks over 102", many_s / few_s, 12, times)
+    yield Figure("Peak memory to merge 1,024 ranks, in MB", peak_mb, 1000)
+
+
+def write_digests(folder: Path, count: int) -> None:
+    """Ten steps and 80 all-reduces a rank. Each rank has its own clock and its own jitter."""
+    folder.mkdir()
+    source = folder.with_suffix(".json.gz")
+    write_trace(source, 0, count, 12e6)
+    trace, rng = read_trace(source), np.random.default_rng(0)
+    for rank in range(count):
+        start_ns = trace.start_ns + rng.integers(10**9)
+        duration_ns = trace.duration_ns + rng.integers(400, size=len(trace))
+        digest = reduce_trace(replace(trace, start_ns=start_ns, duration_ns=duration_ns), rank)
+        (folder / str(rank)).write_bytes(encode_digest(digest))
+
+
+def digest_size(scratch: Path) -> Iterator[Figure]:
+    write_trace(scratch / "digest.json.gz", 0, RANKS, 50e6)
+    for label, path in (
+        ("50 MB synthetic", scratch / "digest.json.gz"),
+        ("54 MB real", REAL_TRACE),
+    ):
+        if path.exists():
+            stored = encode_digest(reduce_trace(read_trace(path), 0))
+            yield Figure(f"Digest of {label} trace, in KB", len(stored) / 1e3, 200)
+
+
+PARTS: dict[str, Callable[[Path], Iterator[Figure]]] = {
+    "hta": beside_hta,
+    "size": trace_size,
+    "merge": many_ranks,
+    "digest": digest_size,
+}
+
+
+def main(names: list[str]) -> int:
+    missed = 0
+    with tempfile.TemporaryDirectory(prefix="orch-bench-") as scratch:
+        for name in names or PARTS:
+            for what, value, limit, detail in PARTS[name](Path(scratch)):
+                missed += value > limit
+                verdict = "MISSED" if value > limit else "ok"
+                print(
+                    f"{what:<46}{value:>8.3g}  limit {limit:<6.4g} {verdict}  {detail}", flush=True
+                )
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

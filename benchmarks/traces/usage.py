@@ -1,0 +1,60 @@
+"""What a command costs, with all of its processes."""
+
+import os
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_SAMPLE_INTERVAL_S = 0.01
+
+
+class Usage(NamedTuple):
+    cpu_s: float
+    wall_s: float
+    peak_mb: float
+    """The highest sum of resident sets, so a page that two processes share counts twice."""
+    output: bytes
+
+
+def measure(command: Sequence[str | os.PathLike[str]]) -> Usage:
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        started = time.monotonic()
+        process = psutil.Popen(command, stdout=output, stderr=errors)
+        peak_bytes = 0
+        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+            peak_bytes = max(peak_bytes, _resident_bytes(process), _own_peak_bytes(process.pid))
+            time.sleep(_SAMPLE_INTERVAL_S)
+        _, status, usage = ended
+        output.seek(0)
+        errors.seek(0)
+        if status:
+            print(errors.read().decode()[-2000:])
+            raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
+        return Usage(
+            cpu_s=usage.ru_utime + usage.ru_stime,
+            wall_s=time.monotonic() - started,
+            peak_mb=peak_bytes / 1e6,
+            output=output.read(),
+        )
+
+
+def _own_peak_bytes(pid: int) -> int:
+    """Catches a spike between samples. `ru_maxrss` would include the peak of whoever started it."""
+    match = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(match[1]) * 1024 if match else 0
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    total = 0
+    with suppress(psutil.Error):
+        for member in (process, *process.children(recursive=True)):
+            with suppress(psutil.Error):
+                total += member.memory_info().rss
+    return total
