@@ -9,6 +9,8 @@ from typing import Literal
 from msgspec import Struct
 
 from orch_analysis.hang.model import StackGroup
+from orch_analysis.metrics import NodeSummary, ProcessSummary
+from orch_analysis.overhead import Overhead
 from orch_analysis.stacks.model import FunctionTime
 
 SCHEMA_VERSION = 1
@@ -108,6 +110,8 @@ class RankSummary(Struct, kw_only=True):
     gpu_idle: GpuIdle | None = None
     peak_memory_bytes: int | None = None
     clock: Clock | None = None
+    process: ProcessSummary | None = None
+    overhead: Overhead | None = None
     ranges: list[NamedRange] = []
     python_functions: list[FunctionTime] = []
 
@@ -144,13 +148,13 @@ class CollectiveSummary(Struct, kw_only=True):
     count: int
     """Operations per rank, over the window."""
     duration_ms: float
-    wait_ms: float | None
-    transfer_ms: float | None
+    wait_ms: float | None = None
+    transfer_ms: float | None = None
     """None, like `wait_ms`, where the operations could not be matched across ranks."""
-    size_bytes: int | None
-    bandwidth_gb_per_s: float | None
+    size_bytes: int | None = None
+    bandwidth_gb_per_s: float | None = None
     """Size over transfer time."""
-    last_rank: int | None
+    last_rank: int | None = None
     """The rank that kept the others waiting longest."""
 
 
@@ -170,6 +174,7 @@ class Summary(Struct, kw_only=True):
     operators: list[OperatorSummary] = []
     kernels: list[OperatorSummary] = []
     """These three hold the costliest only, in order."""
+    nodes: list[NodeSummary] = []
     python_functions: list[FunctionTime] = []
     stack_groups: list[StackGroup] = []
     """Only from a look for a hang. Smallest group first."""

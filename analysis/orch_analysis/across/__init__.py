@@ -1,0 +1,1 @@
+"""Sets ranks side by side: steps, collectives and clocks."""

@@ -1,0 +1,69 @@
+"""What the reader of a summary should know about its limits."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from orch_analysis.across.job import Job
+from orch_analysis.across.wording import capitalised, name_ranks
+
+MAX_RANK_WARNINGS = 20
+
+
+def caveats(job: Job) -> list[str]:
+    return [*_from_ranks(job), *_on_steps(job), *_on_coverage(job), *_on_overhead(job)]
+
+
+def _from_ranks(job: Job) -> Iterator[str]:
+    ranks_by_text: dict[str, list[int]] = defaultdict(list)
+    for rank, digest in job.digests.items():
+        for text in digest.warnings:
+            ranks_by_text[text].append(rank)
+        if digest.overhead and digest.overhead.ended_early:
+            ranks_by_text[f"The capture ended early: {digest.overhead.ended_early}"].append(rank)
+    for text, ranks in list(ranks_by_text.items())[:MAX_RANK_WARNINGS]:
+        yield f"{capitalised(name_ranks(ranks))}: {text}"
+    if (more := len(ranks_by_text) - MAX_RANK_WARNINGS) > 0:
+        yield f"{more} more warnings about single ranks are left out."
+
+
+def _on_steps(job: Job) -> Iterator[str]:
+    alignment = job.alignment
+    if alignment.failed:
+        yield (
+            "The ranks cannot be aligned: they have no step in common. "
+            "They were not compared, and no rank is blamed."
+        )
+    elif short := [r for r in alignment.numbers if alignment.rows(r, alignment.common) is None]:
+        yield f"Left out of the comparison for lack of the others' steps: {name_ranks(short)}."
+    stepless = [r for r, d in job.digests.items() if not d.steps and (d.operators or d.gpu)]
+    if stepless:
+        yield (
+            f"No steps were found on {name_ranks(stepless)}, so there are no phases or findings "
+            "from those traces. Call the profiler's `step()` once in each iteration."
+        )
+
+
+def _on_coverage(job: Job) -> Iterator[str]:
+    traced = [rank for rank, digest in job.digests.items() if digest.comms]
+    if traced and not job.is_whole:
+        yield (
+            f"Only {len(traced)} of {job.world_size or len(job.digests)} ranks have collectives "
+            "on record. A wait for any other rank cannot be told from transfer time, and the "
+            "slowest rank may be among them."
+        )
+    elif len(traced) > 1 and not job.alignment.failed and not job.is_matched():
+        share = 1 - job.matched_share(slice(None))
+        yield (
+            f"{share:.0%} of the time in communication could not be matched across ranks, "
+            "so waiting is not told from transfer, and step times are not predicted."
+        )
+
+
+def _on_overhead(job: Job) -> Iterator[str]:
+    known = {r: d.overhead.recovered for r, d in job.digests.items() if d.overhead}
+    slowed = [rank for rank, recovered in known.items() if recovered is False]
+    if len(slowed) > len(known) / 2:
+        yield (
+            f"Steps on {name_ranks(slowed)} had not returned to their earlier speed "
+            "when the session ended."
+        )

@@ -1,0 +1,1 @@
+"""Reduces one rank to a digest."""

@@ -1,0 +1,158 @@
+"""What the merge knows about one rank. A cache of bounded size, rebuilt from the raw files."""
+
+import zlib
+from enum import IntEnum
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from orch_analysis.metrics import ProcessSummary
+from orch_analysis.overhead import Overhead
+from orch_analysis.records import AgentRecord
+from orch_analysis.spans import Ints
+from orch_analysis.stacks.model import StackDigest
+from orch_analysis.summary import GpuIdle, GpuTime, NamedRange
+
+# Raise this whenever a field or its meaning changes.
+DIGEST_VERSION = 1
+_HEADER = f"orch-digest {DIGEST_VERSION}\n".encode()
+
+
+class Phase(IntEnum):
+    """What a rank is doing at a moment. The first six, in lower case, are causes too."""
+
+    DATA_LOADING = 0
+    FORWARD = 1
+    BACKWARD = 2
+    OPTIMIZER = 3
+    PYTHON = 4
+    GC = 5
+    COMMUNICATION = 6
+    """Standing still until an operation with other ranks ends."""
+    ORCH = 7
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+class Timeline(Struct):
+    """Time cut into stretches of one phase: stretch `i` runs from `edges[i]` to `edges[i + 1]`."""
+
+    edges: Ints
+    phase: Ints
+
+
+class Channel(Struct, frozen=True, kw_only=True):
+    """Operations that every member issues in the same order."""
+
+    kind: str
+    group: str | None = None
+    members: tuple[int, ...] | None = None
+    """Global ranks. For a send or a receive, the sender and then the receiver."""
+    flow: int = 0
+    """For a send or a receive: 1 if it carries activations, -1 if gradients, 0 if unknown."""
+    on_gpu: bool = False
+
+    @property
+    def is_p2p(self) -> bool:
+        return self.kind in ("send", "recv")
+
+
+class Comms(Struct, kw_only=True):
+    """Operations with other ranks, in the order in which they were issued."""
+
+    channels: list[Channel]
+    channel: Ints
+    step: Ints
+    """Index into `Steps.numbers`: 0 in a trace without steps, else -1 outside them."""
+    start_ns: Ints
+    duration_ns: Ints
+    blocked_ns: Ints
+    """For how long before its end the rank stood still for it; -1 if other work hid its end."""
+    size_bytes: Ints
+    """-1 where unknown."""
+
+    @property
+    def end_ns(self) -> Ints:
+        return self.start_ns + self.duration_ns
+
+    def take(self, rows: Ints) -> "Comms":
+        columns = {name: getattr(self, name)[rows] for name in self.__struct_fields__[1:]}
+        return Comms(channels=self.channels, **columns)
+
+
+class Steps(Struct, kw_only=True):
+    """One row per step. On a GPU these are the device's steps, which trail the host's."""
+
+    numbers: list[int]
+    start_ns: Ints
+    end_ns: Ints
+    phase_ns: Ints | None = None
+    """By step and `Phase`. None without a trace."""
+    device_ns: Ints | None = None
+    """The part of `phase_ns` in which the GPU was working."""
+    operator_ns: Ints | None = None
+    """By step: the part of the Python phase that was spent inside torch's operators."""
+
+
+class OperatorTime(Struct, array_like=True):
+    name: str
+    count: int
+    total_ns: int
+    self_ns: int
+
+
+class RankDigest(Struct, kw_only=True):
+    rank: int
+    world_size: int | None = None
+    node: str | None = None
+    partial_reason: str | None = None
+    warnings: list[str] = []
+    groups: list[tuple[int, ...]] = []
+    """The members of each process group that the rank may have used."""
+    steps: Steps | None = None
+    timeline: Timeline | None = None
+    comms: Comms | None = None
+    """In a long trace, these two cover only the first steps."""
+    gpu: GpuTime | None = None
+    gpu_idle: GpuIdle | None = None
+    peak_memory_bytes: int | None = None
+    operators: list[OperatorTime] = []
+    kernels: list[OperatorTime] = []
+    launched_ns: dict[str, int] = {}
+    """GPU compute time by the operator that launched it."""
+    ranges: list[NamedRange] = []
+    agent: AgentRecord | None = None
+    stacks: StackDigest | None = None
+    process: ProcessSummary | None = None
+    overhead: Overhead | None = None
+
+
+def encode_digest(digest: RankDigest) -> bytes:
+    return _HEADER + zlib.compress(msgspec.msgpack.encode(digest, enc_hook=_encode_array))
+
+
+def decode_digest(data: bytes) -> RankDigest | None:
+    """None if it is of another version, or damaged: either way, reduce the rank again."""
+    if not data.startswith(_HEADER):
+        return None
+    try:
+        packed = zlib.decompress(data[len(_HEADER) :])
+        return msgspec.msgpack.decode(packed, type=RankDigest, dec_hook=_decode_array)
+    except (zlib.error, msgspec.DecodeError):
+        return None
+
+
+def _encode_array(array: Ints) -> tuple[tuple[int, ...], bytes]:
+    # Bytes of equal weight go together, which halves the compressed size.
+    planes = np.ascontiguousarray(array, dtype="<i8").reshape(-1, 1).view(np.uint8).T
+    return array.shape, planes.tobytes()
+
+
+def _decode_array(_: type, encoded: Any) -> Ints:
+    shape, data = encoded
+    planes = np.frombuffer(data, dtype=np.uint8).reshape(8, -1)
+    return np.ascontiguousarray(planes.T).view("<i8").reshape(shape)

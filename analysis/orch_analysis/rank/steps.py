@@ -1,0 +1,88 @@
+"""Where steps begin and end."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from orch_analysis.rank.digest import Steps
+from orch_analysis.rank.events import Events, Tag
+from orch_analysis.records import AgentRecord
+from orch_analysis.spans import Ints
+from orch_analysis.trace.model import ABSENT
+
+MAX_STEPS = 2000
+
+
+def marked_steps(events: Events) -> Steps | None:
+    """From the `ProfilerStep#N` ranges. Each step lasts until the next one begins."""
+    rows = events.on_training_thread(events.tagged(Tag.STEP))
+    by_number = {int(events.name(row).rpartition("#")[2]): row for row in rows.tolist()}
+    if not by_number:
+        return None
+    rows = events.by_start(np.array(list(by_number.values())))
+    number_of = {row: number for number, row in by_number.items()}
+    numbers = [number_of[row] for row in rows.tolist()]
+    start, end = events.start[rows], events.end[rows]
+    consecutive = np.array([b == a + 1 for a, b in pairwise(numbers)], dtype=bool)
+    end[:-1] = np.where(consecutive, start[1:], np.minimum(end[:-1], start[1:]))
+    # Stopping a profiler just after `prof.step()` leaves the stub of one more step.
+    is_stub = len(rows) > 1 and end[-1] - start[-1] < np.median((end - start)[:-1]) / 2
+    if is_stub and not (events.start[events.operators] >= start[-1]).any():
+        numbers, start, end = numbers[:-1], start[:-1], end[:-1]
+    return Steps(numbers=numbers, start_ns=start, end_ns=end)
+
+
+def inferred_steps(events: Events) -> Steps | None:
+    """From one optimizer update to the next, numbered from 1, where nothing marks steps."""
+    updates = events.on_training_thread(events.tagged(Tag.OPTIMIZER_STEP))
+    if not len(updates):
+        return None
+    last = updates[events.end[updates].argmax()]
+    ends = events.spans(updates[events.trace.name[updates] == events.trace.name[last]]).end
+    if len(ends) < 2:
+        return None
+    return Steps(numbers=list(range(1, len(ends))), start_ns=ends[:-1], end_ns=ends[1:])
+
+
+def boundary_steps(agent: AgentRecord) -> Steps | None:
+    """The window's steps as the agent timed them, for a session without a trace."""
+    window = range(agent.first_step or 0, agent.end_step or 0)
+    pairs = [(a, b) for a, b in pairwise(agent.boundaries) if a.step in window]
+    pairs = [(a, b) for a, b in pairs if b.step == a.step + 1]
+    if not pairs:
+        return None
+    return Steps(
+        numbers=[a.step for a, _ in pairs],
+        start_ns=np.array([a.time_ns for a, _ in pairs]),
+        end_ns=np.array([b.time_ns for _, b in pairs]),
+    )
+
+
+def first_steps(steps: Steps, count: int) -> Steps:
+    return Steps(
+        numbers=steps.numbers[:count], start_ns=steps.start_ns[:count], end_ns=steps.end_ns[:count]
+    )
+
+
+def step_at(steps: Steps, times: Ints) -> Ints:
+    """The index of the step that holds each time, or -1."""
+    at = np.searchsorted(steps.start_ns, times, side="right") - 1
+    return np.where((at >= 0) & (times < steps.end_ns[at]), at, -1)
+
+
+def device_steps(events: Events, host: Steps) -> Steps:
+    """The host runs ahead, so on the device a step ends when the work that it launched does."""
+    rows = events.gpu[events.launch[events.gpu] != ABSENT]
+    step = step_at(host, events.start[events.launch[rows]])
+    rows, step = rows[step >= 0], step[step >= 0]
+    if not len(rows):
+        return host
+    end = host.end_ns.copy()
+    np.maximum.at(end, step, events.end[rows])
+    end = np.maximum.accumulate(end)
+    start = np.maximum(host.start_ns, np.append(0, end[:-1]))
+    # Work from before the trace may still be draining: it is in no step.
+    first = rows[np.isin(rows, events.compute)][:1]
+    backlog_ns = int((events.start[first] - events.end[events.launch[first]]).sum())
+    start[0] = min(start[0] + max(backlog_ns, 0), end[0])
+    return Steps(numbers=host.numbers, start_ns=start, end_ns=end)

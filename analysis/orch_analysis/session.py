@@ -1,0 +1,143 @@
+"""The two halves of an analysis: reduce each rank where its files are, then merge the digests."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import msgspec
+
+from orch_analysis import records
+from orch_analysis.across import tables
+from orch_analysis.across.caveats import caveats
+from orch_analysis.across.job import Job
+from orch_analysis.errors import InputError
+from orch_analysis.metrics import NodeDigest, reduce_process
+from orch_analysis.overhead import overhead
+from orch_analysis.rank.digest import Phase, RankDigest, decode_digest, encode_digest
+from orch_analysis.rank.reduce import add_trace
+from orch_analysis.rank.steps import boundary_steps
+from orch_analysis.records import AgentRecord, RankRecord
+from orch_analysis.stacks.digest import reduce_stacks
+from orch_analysis.stacks.functions import top_functions
+from orch_analysis.stacks.model import Interval
+from orch_analysis.summary import NamedRange, RankStatus, RankSummary, Summary
+from orch_analysis.trace import Trace, read_trace
+from orch_analysis.verdict import diagnose
+
+__all__ = ["RankDigest", "decode_digest", "encode_digest", "merge", "reduce_rank", "reduce_trace"]
+
+CUT_OFF = "the trace is cut off"
+
+
+def reduce_trace(trace: Trace, rank: int, partial_reason: str | None = None) -> RankDigest:
+    """A trace from anywhere. Its own warnings are left to the caller, who knows the file."""
+    metadata = trace.metadata
+    digest = RankDigest(
+        rank=rank,
+        world_size=metadata.world_size,
+        node=metadata.host,
+        partial_reason=partial_reason or (CUT_OFF if trace.cut_off else None),
+        groups=_with_peers(rank, [group.ranks or () for group in metadata.groups]),
+    )
+    add_trace(digest, trace)
+    return digest
+
+
+def reduce_rank(folder: Path) -> RankDigest:
+    """A live session's rank. A file that is damaged makes it partial; the rest still counts."""
+    record = _read_record(folder / records.RANK_RECORD)
+    digest = RankDigest(rank=record.rank, world_size=record.world_size, node=record.node)
+    intervals = None
+    if agent := record.agent:
+        digest.agent, digest.steps = agent, boundary_steps(agent)
+        digest.groups = _with_peers(record.rank, _active_groups(agent))
+        digest.ranges = [
+            NamedRange(name=r.name, count=r.count, total_ms=r.total_ns / 1e6) for r in agent.ranges
+        ]
+        digest.overhead = overhead(agent, _raw_bytes(folder, record))
+        intervals = list(_intervals(agent)) or None
+    if (path := folder / records.trace_name(record.rank)).exists():
+        _add_trace_file(digest, path)
+    digest.process = reduce_process(folder, record.start_ns, record.end_ns)
+    digest.stacks = reduce_stacks(folder, record, intervals)
+    digest.warnings += digest.stacks.warnings if digest.stacks else []
+    return digest
+
+
+def merge(
+    digests: Sequence[RankDigest],
+    nodes: Sequence[NodeDigest] = (),
+    absent: Mapping[int, tuple[RankStatus, str]] | None = None,
+) -> Summary:
+    """`absent` gives the status and reason of each selected rank with no data, or only some."""
+    job = Job(digests, [node.summary for node in nodes])
+    ranks = {rank: tables.rank_summary(job, digest) for rank, digest in job.digests.items()}
+    for rank, (status, reason) in (absent or {}).items():
+        summary = ranks.setdefault(rank, RankSummary(rank=rank))
+        summary.status, summary.reason = status, reason
+    times_ms = [rank.step_ms for rank in ranks.values() if rank.step_ms is not None]
+    step_ms = round(median(times_ms), 3) if times_ms else None
+    return Summary(
+        findings=diagnose(job),
+        warnings=caveats(job),
+        world_size=job.world_size,
+        step_ms=step_ms,
+        ranks=[ranks[rank] for rank in sorted(ranks)],
+        phases=tables.phase_spreads(list(ranks.values()), step_ms),
+        collectives=tables.collective_table(job),
+        operators=tables.operator_table({digest.rank: digest.operators for digest in digests}),
+        kernels=tables.operator_table({digest.rank: digest.kernels for digest in digests}),
+        nodes=list(job.nodes.values()),
+        python_functions=top_functions([digest.stacks for digest in digests if digest.stacks]),
+    )
+
+
+def _read_record(path: Path) -> RankRecord:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=RankRecord)
+    except (OSError, msgspec.DecodeError) as error:
+        raise InputError(f"{path} cannot be read ({error}). Fetch the session again.") from None
+
+
+def _add_trace_file(digest: RankDigest, path: Path) -> None:
+    try:
+        trace = read_trace(path)
+    except InputError as error:
+        digest.partial_reason = str(error).replace(str(path), path.name)
+        return
+    digest.partial_reason = CUT_OFF if trace.cut_off else None
+    digest.warnings += trace.warnings
+    add_trace(digest, trace)
+
+
+def _raw_bytes(folder: Path, record: RankRecord) -> int:
+    """The files that the samplers wrote, so that a digest stored beside them changes nothing."""
+    names = {records.trace_name(record.rank), *(stack.name for stack in record.stacks)}
+    raw = [p for p in folder.iterdir() if p.name in names or p.suffix in (".prof", ".parquet")]
+    return sum(path.stat().st_size for path in raw)
+
+
+def _with_peers(rank: int, groups: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+    return sorted({tuple(sorted(group)) for group in groups if len(group) > 1 and rank in group})
+
+
+def _active_groups(agent: AgentRecord) -> list[list[int]]:
+    window = [b.sequences for b in agent.boundaries if b.step >= (agent.first_step or 0)] or [{}]
+    idle = {name for name, first in window[0].items() if window[-1].get(name) == first}
+    return [ranks for name, ranks in agent.groups.items() if name not in idle]
+
+
+def _intervals(agent: AgentRecord) -> Iterator[Interval]:
+    """The window's steps, with garbage collections set apart so that their line can be named."""
+    window = range(agent.first_step or 0, agent.end_step or 0)
+    for start, end in pairwise(agent.boundaries):
+        if start.step not in window:
+            continue
+        since_ns = start.time_ns
+        for pause in agent.gc_pauses:
+            if since_ns <= pause.start_ns < end.time_ns:
+                yield Interval(since_ns, pause.start_ns, start.step)
+                since_ns = min(pause.start_ns + pause.duration_ns, end.time_ns)
+                yield Interval(pause.start_ns, since_ns, start.step, Phase.GC.label)
+        yield Interval(since_ns, end.time_ns, start.step)

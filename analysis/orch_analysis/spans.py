@@ -1,0 +1,71 @@
+"""Sets of time intervals, as pairs of arrays."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+
+class Spans(NamedTuple):
+    """Half-open intervals in nanoseconds, sorted and apart. Build them with `union`."""
+
+    start: Ints
+    end: Ints
+
+    @classmethod
+    def union(cls, start: Ints, end: Ints) -> Self:
+        order = np.argsort(start, kind="stable")
+        order = order[end[order] > start[order]]
+        if not len(order):
+            return cls(start[:0], end[:0])
+        start, reach = start[order], np.maximum.accumulate(end[order])
+        breaks = start[1:] > reach[:-1]
+        return cls(start[np.append(True, breaks)], reach[np.append(breaks, True)])
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[int, int]]) -> Self:
+        start, end = np.array(list(pairs), dtype=np.int64).reshape(-1, 2).T
+        return cls.union(start, end)
+
+    @property
+    def total_ns(self) -> int:
+        return int((self.end - self.start).sum())
+
+    def covers(self, times: Ints) -> Mask:
+        if not len(self.start):
+            return np.zeros(len(times), dtype=bool)
+        at = np.searchsorted(self.start, times, side="right") - 1
+        covered: Mask = (at >= 0) & (times < self.end[at])
+        return covered
+
+    def time_before(self, times: Ints) -> Ints:
+        """How much of the set lies before each time."""
+        if not len(self.start):
+            return np.zeros(len(times), dtype=np.int64)
+        at = np.searchsorted(self.start, times, side="right")
+        whole = np.append(0, np.cumsum(self.end - self.start))[at]
+        unreached = np.where(at > 0, np.maximum(self.end[at - 1] - times, 0), 0)
+        before: Ints = whole - unreached
+        return before
+
+    def overlap_ns(self, other: "Spans") -> int:
+        return int((self.time_before(other.end) - self.time_before(other.start)).sum())
+
+
+def latest_before(marks: Ints, times: Ints, default: Ints) -> Ints:
+    """For each time, the last of the sorted `marks` that is earlier."""
+    if not len(marks):
+        return default
+    at = np.searchsorted(marks, times) - 1
+    return np.where(at >= 0, marks[at], default)
+
+
+def distinct(values: Ints) -> Ints:
+    """Like `np.unique`, whose hashing is several times slower on timestamps."""
+    ordered = np.sort(values)
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])] if len(ordered) else ordered
