@@ -1,0 +1,97 @@
+import io
+
+from rich.console import Console
+
+from orch.render.terminal import print_summary
+from orch.render.words import number, ranges
+from orch_analysis.hang.model import StackGroup
+from orch_analysis.summary import (
+    Finding,
+    OperatorSummary,
+    Phases,
+    RankSummary,
+    SessionInfo,
+    Spread,
+    Summary,
+)
+
+SLOW_LOADER = Finding(
+    cause="data_loading",
+    cost_ms=41,
+    ranks=[700],
+    location="data.py:52 in decode",
+    predicted_step_ms=17.5,
+    title="Rank 700 loads its data slowly.",
+    evidence=["It spends 43 ms a step in the loader, and its peers 2 ms. " * 2],
+    advice="Add loader workers.",
+)
+
+
+def printed(summary):
+    out = io.StringIO()
+    print_summary(summary, Console(file=out, width=80))
+    return out.getvalue()
+
+
+def timed(rank):
+    phases = Phases(**dict.fromkeys(Phases.__struct_fields__, 12345.6))
+    return RankSummary(rank=rank, steps=[5, 6], step_ms=58.2, wait_ms=3.0, phases=phases)
+
+
+def operator(name):
+    spread = Spread(min=1, median=2, max=3, outliers=list(range(0, 1024, 3)))
+    return OperatorSummary(name=name, rank_count=2, count=9, total_ms=4, self_ms=spread)
+
+
+def test_a_thousand_ranks_fit_one_screen_with_the_verdict_first():
+    summary = Summary(
+        findings=[SLOW_LOADER],
+        ranks=[timed(rank) for rank in range(1024)],
+        kernels=[operator("void at::native::" + "k" * 500)],
+        phases={"forward_ms": Spread(min=1, median=2, max=3, outliers=[9])},
+    )
+    lines = printed(summary).splitlines()
+    assert lines[:3] == [
+        "Rank 700 loads its data slowly.",
+        "   Where  data.py:52 in decode",
+        "   Cost   41.0 ms a step. Fixed, a step should take 17.5 ms.",
+    ]
+    assert len(lines) < 30 and max(map(len, lines)) <= 80
+    shown = [line.split()[0] for line in lines if "58.2" in line]
+    assert {"0", "9", "700", "1023"} < set(shown) and len(shown) == 6
+
+
+def test_names_are_never_markup_or_escapes():
+    name = "[red]x[/b] :smile: \x1b[2J\x9b\r\u202e"
+    summary = Summary(
+        session=SessionInfo(id="1", job=name, status="complete", url=name),
+        findings=[Finding(cause="hang", cost_ms=None, ranks=[0], title=name, location=name)],
+        stack_groups=[StackGroup(ranks=[0], stack=[name])],
+        operators=[operator(name)],
+        warnings=[name],
+    )
+    assert printed(summary).count(r"[red]x[/b] :smile: \x1b[2J\x9b\r\u202e") == 7
+
+
+def test_what_was_not_measured_is_not_shown_or_vouched_for():
+    gone = [RankSummary(rank=rank, status="missing", reason="No answer.") for rank in (1, 2, 3)]
+    text = printed(Summary(ranks=[RankSummary(rank=0, step_ms=5.0), *gone]))
+    assert text.startswith("Nothing stands out in the ranks that were measured.\n1 of 4 ranks.")
+    assert "- Ranks 1-3 (missing): No answer." in text
+    assert "forward" not in text and "GPU" not in text
+
+
+def test_a_hang_shows_the_smallest_groups_and_the_largest():
+    groups = [StackGroup(ranks=[rank], stack=[f"f{rank}"]) for rank in range(20)]
+    groups.append(StackGroup(ranks=list(range(20, 1024)), stack=["wait"] * 30, location="t.py:9"))
+    text = printed(Summary(stack_groups=groups))
+    assert "Rank 0\n   f0" in text and "Ranks 20-1023 at t.py:9" in text
+    assert "22 outer frames" in text and "15 more stacks" in text
+
+
+def test_figures_and_ranges():
+    assert [number(v) for v in (None, 0, 0.0123, 1.234, 58.24, 12345.6)] == (
+        ["-", "0", "0.012", "1.23", "58.2", "12,346"]
+    )
+    assert ranges([8, 0, 1, 2, 3]) == "0-3,8"
+    assert ranges(range(0, 20, 2), limit=2) == "0,2 +8 more"
