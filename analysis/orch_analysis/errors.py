@@ -1,5 +1,9 @@
-"""The one error that analysis raises on purpose."""
+"""The errors that orch raises on purpose. A message names the cause and the fix."""
 
 
-class InputError(Exception):
-    """Input that cannot be used. The message names the file, the cause and the fix."""
+class OrchError(Exception):
+    """Something could not be done."""
+
+
+class InputError(OrchError):
+    """The request or its input cannot be used."""

@@ -18,6 +18,7 @@ from orch_analysis.records import BusyProcess, GpuDevice, NodeRecord
 
 Row = dict[str, Any]
 
+DIGEST_VERSION = 1
 MAX_CHART_POINTS = 120
 
 # NVML's clock-event bits that hold a busy GPU back. Idle (0x1), application clocks (0x2), sync
@@ -78,6 +79,7 @@ class Series(Struct):
 
 
 class NodeDigest(Struct, kw_only=True):
+    schema_version: int = DIGEST_VERSION
     summary: NodeSummary
     start_ns: int
     end_ns: int
@@ -107,6 +109,19 @@ def reduce_node(folder: Path) -> NodeDigest:
         system=series(system) if system else None,
         gpus={uuid: series(rows) for uuid, rows in by_gpu.items() if rows},
     )
+
+
+def encode_node_digest(digest: NodeDigest) -> bytes:
+    return msgspec.msgpack.encode(digest)
+
+
+def decode_node_digest(data: bytes) -> NodeDigest | None:
+    """None for a digest of another version, which is then made again from the tables."""
+    try:
+        digest = msgspec.msgpack.decode(data, type=NodeDigest)
+    except msgspec.DecodeError:
+        return None
+    return digest if digest.schema_version == DIGEST_VERSION else None
 
 
 def reduce_process(folder: Path, start_ns: int, end_ns: int) -> ProcessSummary | None:

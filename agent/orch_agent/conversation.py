@@ -1,0 +1,116 @@
+"""One worker's connection. A capture lasts only as long as the connection that armed it."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import socket
+from typing import TYPE_CHECKING, Any
+
+from orch_agent import export, protocol, reports, scratch, torch_state
+from orch_agent.capture import Capture, describe
+from orch_agent.plan import Plan
+from orch_agent.profilers.base import Refused
+
+if TYPE_CHECKING:
+    from orch_agent.agent import Agent
+
+Message = dict[str, Any]
+
+# A worker asks for progress several times a second, so this much silence means that it is gone.
+_SILENCE_TIMEOUT_S = 60
+
+
+class Conversation:
+    def __init__(self, agent: Agent, connection: socket.socket) -> None:
+        self._agent = agent
+        self._connection = connection
+        self._capture: Capture | None = None
+        self._counts_forwards = False
+
+    def run(self) -> None:
+        self._connection.settimeout(_SILENCE_TIMEOUT_S)
+        try:
+            while True:
+                reply = self._answer(protocol.receive(self._connection))
+                protocol.send(self._connection, {**reply, "protocol": protocol.VERSION})
+        finally:
+            self.op_disarm({})
+            if self._counts_forwards:
+                self._agent.stop_counting_forwards()
+
+    def _answer(self, raw: bytes) -> Message:
+        try:
+            request = json.loads(raw)
+            handler = getattr(self, f"op_{request['op']}", None)
+            if handler is None:
+                raise Refused("the job's agent is too old for this request: restart the job")
+            reply: Message = handler(request)
+        except Exception as error:
+            return {"error": describe(error)}
+        return reply
+
+    def op_status(self, request: Message) -> Message:
+        return reports.status(self._agent)
+
+    def op_count_forwards(self, request: Message) -> Message:
+        self._counts_forwards = True
+        self._agent.count_forwards()
+        return {}
+
+    def op_arm(self, request: Message) -> Message:
+        """Arming again moves a capture that has not begun."""
+        plan = Plan(**{key: request["plan"][key] for key in request["plan"].keys() & Plan._fields})
+        if plan.lead_in_step <= self._agent.step:
+            return {"late": True}
+        if self._capture is None:
+            self._capture = self._agent.arm(plan)
+        elif self._capture.state == "armed":
+            self._capture.plan = plan
+        else:
+            raise Refused("the capture has already begun")
+        return {"late": False}
+
+    def op_disarm(self, request: Message) -> Message:
+        if self._capture is not None:
+            self._agent.release(self._capture)
+            self._capture = None
+        return {}
+
+    def op_progress(self, request: Message) -> Message:
+        capture = self._armed()
+        capture.ended.wait(min(float(request.get("wait_s", 0)), 1))
+        return reports.progress(self._agent, capture)
+
+    def op_end(self, request: Message) -> Message:
+        self._armed().ask_to_end(request.get("reason"))
+        return {}
+
+    def op_collect(self, request: Message) -> Message:
+        """Sends a list of files and sizes, then their bytes, before the reply."""
+        capture = self._armed()
+        with scratch.folder() as folder:
+            files = export.export(self._agent, capture, folder) if capture.ended.is_set() else {}
+            sizes = {kind: os.path.getsize(path) for kind, path in files.items()}
+            protocol.send(self._connection, {"files": sizes})
+            for path in files.values():
+                with open(path, "rb") as file:
+                    self._connection.sendfile(file)
+        if files:
+            export.free(self._agent, capture)
+        return reports.progress(self._agent, capture)
+
+    def op_record(self, request: Message) -> Message:
+        return reports.record(self._agent, self._capture)
+
+    def op_stacks(self, request: Message) -> Message:
+        return reports.stacks()
+
+    def op_flight_recorder(self, request: Message) -> Message:
+        return {"dumps": [base64.b64encode(raw).decode() for raw in torch_state.flight_recorder()]}
+
+    def _armed(self) -> Capture:
+        if self._capture is None:
+            raise Refused("no capture is armed")
+        return self._capture

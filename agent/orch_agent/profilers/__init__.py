@@ -1,0 +1,1 @@
+"""Profilers that run inside a rank."""

@@ -1,0 +1,73 @@
+"""cProfile over the window, and on request for each named range."""
+
+from __future__ import annotations
+
+import cProfile
+import os
+import pstats
+import sys
+from typing import Any
+
+from orch_agent.plan import Plan
+from orch_agent.profilers.base import Profiler, Refused
+
+_MAX_PROFILES = 256
+_enable = cProfile.Profile.enable
+
+
+class CProfile(Profiler):
+    """Only one cProfile can run at a time, so each nesting of ranges has its own, in turn."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._per_range = plan.per_range
+        self._profiles: dict[tuple[str, ...], cProfile.Profile] = {}
+        self._ranges: tuple[str, ...] = ()
+        self._running: cProfile.Profile | None = None
+
+    def start(self, step: int) -> None:
+        if sys.getprofile() is not None:
+            raise Refused("another Python profiler is running in the job")
+        self._switch(())
+
+        # From Python 3.12, the job's own cProfile would raise while ours runs.
+        def give_way(theirs: cProfile.Profile, *args: Any, **kwargs: Any) -> None:
+            self.stop()
+            _enable(theirs, *args, **kwargs)
+
+        cProfile.Profile.enable = give_way  # type: ignore[method-assign, assignment]
+
+    def enter_range(self, name: str) -> None:
+        if self._per_range and self._running and len(self._profiles) < _MAX_PROFILES:
+            self._switch((*self._ranges, name))
+
+    def exit_range(self, name: str) -> None:
+        if self._running and name in self._ranges:
+            self._switch(tuple(other for other in self._ranges if other != name))
+
+    def stop(self) -> None:
+        if self._running:
+            self._running.disable()
+            self._running = None
+            del cProfile.Profile.enable
+
+    def export(self, folder: str) -> dict[str, str]:
+        parts: dict[str, list[pstats.Stats]] = {}
+        for ranges, profile in self._profiles.items():
+            if profile.getstats():
+                stats = pstats.Stats(profile)
+                for kind in ("cprofile", *(f"cprofile:{name}" for name in set(ranges))):
+                    parts.setdefault(kind, []).append(stats)
+        files = {kind: os.path.join(folder, f"{at}.prof") for at, kind in enumerate(parts)}
+        for kind, path in files.items():
+            pstats.Stats().add(*parts[kind]).dump_stats(path)
+        return files
+
+    def release(self) -> None:
+        self._profiles.clear()
+
+    def _switch(self, ranges: tuple[str, ...]) -> None:
+        if self._running:
+            self._running.disable()
+        profile = self._profiles.setdefault(ranges, cProfile.Profile())
+        _enable(profile)
+        self._ranges, self._running = ranges, profile

@@ -1,0 +1,61 @@
+"""Where an agent listens, and how messages are framed. The worker imports this too.
+
+A message is a 4-byte length and that much JSON. A request has `op` and `protocol`; a reply has
+`error` if it failed. A job runs for weeks while its workers are upgraded, so an existing op may
+only gain optional fields.
+"""
+
+from __future__ import annotations
+
+import json
+import socket
+import struct
+from typing import Any
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 64 << 20
+
+# In order of preference: a container's /tmp may be read-only.
+SOCKET_ROOTS = ("/tmp", "/dev/shm")
+
+_LENGTH = struct.Struct("!I")
+_CREDENTIALS = struct.Struct("iII")
+
+
+def socket_folder(root: str, uid: int) -> str:
+    return f"{root}/orch-agent-{uid}"
+
+
+def socket_name(pid_namespace: int, pid: int) -> str:
+    """Containers can share a /tmp and repeat each other's pids, so the name holds both."""
+    return f"{pid_namespace}-{pid}.sock"
+
+
+def peer(connection: socket.socket) -> tuple[int, int]:
+    """The other end's pid and uid. The pid is 0 if it is in a namespace that we cannot see."""
+    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _ = _CREDENTIALS.unpack(raw)
+    return pid, uid
+
+
+def send(connection: socket.socket, message: dict[str, Any]) -> None:
+    body = json.dumps(message, separators=(",", ":")).encode()
+    connection.sendall(_LENGTH.pack(len(body)) + body)
+
+
+def receive(connection: socket.socket) -> bytes:
+    """One message's JSON, not yet decoded."""
+    (length,) = _LENGTH.unpack(_read(connection, _LENGTH.size))
+    if length > MAX_MESSAGE_BYTES:
+        raise ConnectionError(f"a message of {length} bytes is over the limit")
+    return _read(connection, length)
+
+
+def _read(connection: socket.socket, size: int) -> bytes:
+    data = bytearray()
+    while len(data) < size:
+        block = connection.recv(min(size - len(data), 1 << 20))
+        if not block:
+            raise ConnectionError("the connection closed")
+        data += block
+    return bytes(data)

@@ -1,0 +1,68 @@
+"""SIGUSR2 starts and stops a trace, with no controller. Off unless ORCH_SIGNAL_DIR is set."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from orch_agent import export, reports, scratch
+from orch_agent.capture import Capture
+from orch_agent.plan import Plan
+from orch_agent.server import start_thread
+
+if TYPE_CHECKING:
+    from orch_agent.agent import Agent
+
+_LIMIT_S = 60
+
+
+class SignalToggle:
+    def __init__(self, agent: Agent, folder: str) -> None:
+        self._agent = agent
+        self._folder = os.path.abspath(folder)
+        self._capture: Capture | None = None
+        # A handler can run inside backward(), so it only leaves word for the step hook.
+        signal.signal(signal.SIGUSR2, lambda *_: setattr(agent, "signalled", True))
+
+    @classmethod
+    def from_environment(cls, agent: Agent) -> SignalToggle | None:
+        """Leaves the signal alone if the job handles it."""
+        folder = os.environ.get("ORCH_SIGNAL_DIR")
+        is_free = signal.getsignal(signal.SIGUSR2) in (signal.SIG_DFL, signal.SIG_IGN)
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        return cls(agent, folder) if folder and is_free and on_main_thread else None
+
+    def flip(self) -> None:
+        if self._capture is not None and self._capture is self._agent.capture:
+            self._capture.ask_to_end(None)
+        elif self._agent.capture is None:
+            capture = self._agent.arm(Plan(first_step=self._agent.step + 3, deadline_s=_LIMIT_S))
+            self._capture = capture
+            start_thread("orch-agent-signal", lambda: self._save(capture))
+
+    def _save(self, capture: Capture) -> None:
+        capture.ended.wait()
+        try:
+            with scratch.folder() as folder:
+                trace = export.export(self._agent, capture, folder).get("trace")
+                reason = capture.failures.get("torch", "no whole step was recorded")
+                outcome = f"wrote {self._move(trace)}" if trace else f"no trace: {reason}"
+            export.free(self._agent, capture)
+        except OSError as error:
+            outcome = f"no trace: {error}"
+        finally:
+            self._agent.release(capture)
+        print(f"orch: {outcome}", file=sys.stderr)
+
+    def _move(self, trace: str) -> str:
+        rank = reports.status(self._agent).get("rank", os.environ.get("RANK", 0))
+        path = os.path.join(self._folder, f"rank-{rank}.{time.time_ns()}.pt.trace.json")
+        os.makedirs(self._folder, exist_ok=True)
+        shutil.move(trace, f"{path}.part")
+        os.rename(f"{path}.part", path)
+        return path

@@ -1,0 +1,1 @@
+"""Ways to find step boundaries in a loop that does not mark them."""

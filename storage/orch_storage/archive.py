@@ -1,0 +1,153 @@
+"""The sessions in a store. Whatever is read from one is checked against its manifest."""
+
+import itertools
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+from orch_storage import layout
+from orch_storage.errors import NotFoundError, StoreError
+from orch_storage.manifest import Artifact, Manifest, parse_manifest
+from orch_storage.store import Store
+
+LATEST = "latest"
+
+
+class Archive:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def url(self, manifest: Manifest) -> str:
+        return self.store.url_of(self._key(manifest, "")).rstrip("/")
+
+    def save(self, manifest: Manifest) -> None:
+        data = manifest.model_dump_json(indent=1).encode()
+        self.store.write(self._key(manifest, layout.MANIFEST), data)
+
+    def load(self, prefix: str) -> Manifest:
+        key = f"{prefix}/{layout.MANIFEST}".lstrip("/")
+        return parse_manifest(self.store.read(key), self.store.url_of(key))
+
+    def find(self, reference: str) -> Manifest:
+        """By id, by a prefix that only one id has, or `latest`."""
+        if reference == LATEST:
+            found = self._prefixes()
+        else:
+            found = [p for p in self._prefixes() if reference and _id(p).startswith(reference)]
+            if len(found) > 1:
+                some = ", ".join(_id(prefix) for prefix in found[:5])
+                raise NotFoundError(
+                    f"{len(found)} sessions start with {reference!r}, such as {some}. "
+                    "Give more of the id."
+                )
+        if not found:
+            raise NotFoundError(
+                f"No session {reference!r} is in {self.store.url}. `orch sessions` lists them."
+            )
+        return self.load(found[0])
+
+    def search(
+        self,
+        *,
+        job: str | None = None,
+        status: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        limit: int | None = None,
+    ) -> list[Manifest]:
+        """Newest first. Ids hold the time, so only the manifests that may be listed are read."""
+        prefixes = [
+            prefix
+            for prefix in self._prefixes(job)
+            if (since is None or _id(prefix) >= layout.id_floor(since))
+            and (until is None or _id(prefix) < layout.id_floor(until))
+        ]
+        found = (m for m in self._readable(prefixes) if status is None or m.state == status)
+        return list(itertools.islice(found, limit))
+
+    def put(self, manifest: Manifest, key: str, data: bytes) -> Artifact:
+        self.store.write(self._key(manifest, key), data)
+        return Artifact.of_bytes(key, data)
+
+    def put_file(self, manifest: Manifest, key: str, path: Path) -> Artifact:
+        self.store.upload(self._key(manifest, key), path)
+        return Artifact.of_file(key, path)
+
+    def read(self, manifest: Manifest, artifact: Artifact) -> bytes:
+        data = self.store.read(self._key(manifest, artifact.key), artifact.size)
+        verify(manifest, artifact, Artifact.of_bytes(artifact.key, data))
+        return data
+
+    def fetch(self, manifest: Manifest, artifact: Artifact, target: Path) -> None:
+        """`target` appears only once it is whole and checked."""
+        target.parent.mkdir(parents=True, exist_ok=True)
+        part = target.with_name(f".{target.name}.part")
+        try:
+            self._download(manifest, artifact, part)
+            verify(manifest, artifact, Artifact.of_file(artifact.key, part))
+            part.replace(target)
+        finally:
+            part.unlink(missing_ok=True)
+
+    def link(self, manifest: Manifest, artifact: Artifact, expires_s: int) -> str:
+        return self.store.link(self._key(manifest, artifact.key), expires_s)
+
+    def delete(self, manifest: Manifest) -> None:
+        """The manifest goes last, so that a delete that was cut short can be run again."""
+        self.store.delete_folder(manifest.prefix, last=layout.MANIFEST)
+        self.store.delete(f"{layout.OPEN_SESSIONS}/{manifest.id}")
+
+    def _download(self, manifest: Manifest, artifact: Artifact, target: Path) -> None:
+        self.store.download(self._key(manifest, artifact.key), target, artifact.size)
+
+    def _key(self, manifest: Manifest, key: str) -> str:
+        return f"{manifest.prefix}/{key}"
+
+    def _prefixes(self, job: str | None = None) -> list[str]:
+        names = self.store.names
+        prefixes = [
+            f"{scope}/{folder}/{session}"
+            for scope in names("")
+            for folder in (names(scope) if job is None else [layout.segment(job)])
+            for session in names(f"{scope}/{folder}")
+            if layout.SESSION_ID.fullmatch(session)
+        ]
+        return sorted(prefixes, key=_id, reverse=True)
+
+    def _readable(self, prefixes: list[str]) -> Iterator[Manifest]:
+        """One damaged or newer session must not hide the rest. `find` says what is wrong."""
+        for prefix in prefixes:
+            key = f"{prefix}/{layout.MANIFEST}"
+            try:
+                data = self.store.read(key)
+            except NotFoundError:
+                continue
+            try:
+                yield parse_manifest(data, key)
+            except StoreError:
+                continue
+
+
+class SessionFolder(Archive):
+    """One session at a folder or URL of its own, such as a download."""
+
+    def find(self, reference: str = LATEST) -> Manifest:
+        return self.load("")
+
+    def delete(self, manifest: Manifest) -> None:
+        raise NotFoundError(f"Name the session by its id ({manifest.id}) to delete it.")
+
+    def _key(self, manifest: Manifest, key: str) -> str:
+        return key
+
+
+def verify(manifest: Manifest, expected: Artifact, found: Artifact) -> None:
+    if found != expected:
+        raise StoreError(
+            f"{expected.key} of session {manifest.id} is corrupt: it does not match the checksum "
+            "in the manifest. Restore it from a copy, or profile again."
+        )
+
+
+def _id(prefix: str) -> str:
+    return prefix.rpartition("/")[2]

@@ -1,0 +1,9 @@
+"""Storage's errors. A message names the cause and the fix."""
+
+
+class StoreError(Exception):
+    """The store could not be reached, or what it holds cannot be used."""
+
+
+class NotFoundError(StoreError):
+    """The caller named something that the store does not hold, or that fits several things."""

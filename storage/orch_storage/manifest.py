@@ -1,0 +1,129 @@
+"""The truth about a session.
+
+A stored format: add fields with defaults, and never rename or remove one.
+"""
+
+import hashlib
+import json
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ValidationError, field_validator
+
+from orch_storage import layout
+from orch_storage.errors import StoreError
+
+SCHEMA_VERSION = 1
+
+State = Literal["queued", "running", "merging", "complete", "partial", "failed", "cancelled"]
+RankStatus = Literal["ok", "partial", "failed", "missing"]
+
+FINAL_STATES: tuple[State, ...] = ("complete", "partial", "failed", "cancelled")
+
+
+class Artifact(BaseModel):
+    key: str
+    """Relative to the session's folder."""
+    size: int
+    sha256: str
+
+    @classmethod
+    def of_file(cls, key: str, path: Path) -> Self:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return cls(key=key, size=path.stat().st_size, sha256=digest)
+
+    @classmethod
+    def of_bytes(cls, key: str, data: bytes) -> Self:
+        return cls(key=key, size=len(data), sha256=hashlib.sha256(data).hexdigest())
+
+    @field_validator("key")
+    @classmethod
+    def _stays_inside(cls, key: str) -> str:
+        """A download writes to this path."""
+        path = PurePosixPath(key)
+        if path.is_absolute() or ".." in path.parts or not path.parts:
+            raise ValueError(f"{key!r} is outside the session")
+        return key
+
+
+class SamplerResult(BaseModel):
+    status: Literal["ok", "partial", "failed", "skipped"]
+    """A sampler is skipped where it does not apply and was not asked for by name."""
+    reason: str | None = None
+
+
+class RankResult(BaseModel):
+    rank: int
+    node: str | None = None
+    pid: int | None = None
+    status: RankStatus = "missing"
+    reason: str | None = None
+    samplers: dict[str, SamplerResult] = {}
+
+
+class NodeOutcome(BaseModel):
+    """A node's last upload, from which a session can be finished without its controller."""
+
+    schema_version: int = SCHEMA_VERSION
+    node: str
+    ranks: list[RankResult]
+    artifacts: list[Artifact]
+
+
+class Manifest(BaseModel):
+    schema_version: int = SCHEMA_VERSION
+    id: str
+    kind: Literal["profile", "hang", "analysis"] = "profile"
+    scope: str
+    job: str
+    run: str | None = None
+    schedule: str | None = None
+    state: State = "queued"
+    reason: str | None = None
+    verdict: str | None = None
+    """The first finding's title, so that a listing needs no other file."""
+    created_ns: int
+    finished_ns: int | None = None
+    spec: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+    warnings: list[str] = []
+    ranks: list[RankResult] = []
+    artifacts: list[Artifact] = []
+
+    @property
+    def prefix(self) -> str:
+        return layout.session_prefix(self.scope, self.job, self.id)
+
+    @property
+    def is_final(self) -> bool:
+        return self.state in FINAL_STATES
+
+    def artifact(self, key: str) -> Artifact | None:
+        return next((artifact for artifact in self.artifacts if artifact.key == key), None)
+
+    def add(self, artifacts: list[Artifact]) -> None:
+        by_key = {artifact.key: artifact for artifact in (*self.artifacts, *artifacts)}
+        self.artifacts = [by_key[key] for key in sorted(by_key)]
+
+    @field_validator("id")
+    @classmethod
+    def _is_an_id(cls, session_id: str) -> str:
+        if not layout.SESSION_ID.fullmatch(session_id):
+            raise ValueError("not a session id")
+        return session_id
+
+
+def parse_manifest(data: bytes, where: str) -> Manifest:
+    try:
+        document = json.loads(data)
+        version = document["schema_version"]
+        if version > SCHEMA_VERSION:
+            raise StoreError(
+                f"{where} has format version {version}, and this orch reads up to "
+                f"{SCHEMA_VERSION}. Upgrade orch to open it."
+            )
+        return Manifest.model_validate(document)
+    except (ValueError, TypeError, KeyError, ValidationError) as error:
+        detail = str(error).partition("\n")[0]
+        raise StoreError(f"{where} is damaged ({detail}). Restore it from a copy.") from None
