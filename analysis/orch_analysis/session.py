@@ -1,6 +1,7 @@
 """The two halves of an analysis: reduce each rank where its files are, then merge the digests."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from heapq import nlargest
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -28,6 +29,7 @@ from orch_analysis.verdict import diagnose
 __all__ = ["RankDigest", "decode_digest", "encode_digest", "merge", "reduce_rank", "reduce_trace"]
 
 CUT_OFF = "the trace is cut off"
+HISTORY_STEPS = 100
 
 
 def reduce_trace(trace: Trace, rank: int, partial_reason: str | None = None) -> RankDigest:
@@ -50,7 +52,11 @@ def reduce_rank(folder: Path) -> RankDigest:
     digest = RankDigest(rank=record.rank, world_size=record.world_size, node=record.node)
     intervals = None
     if agent := record.agent:
-        digest.agent, digest.steps = agent, boundary_steps(agent)
+        digest.agent, digest.steps = _trimmed(agent), boundary_steps(agent)
+        digest.young_collections = sum(
+            pause.what != "gen2" and record.start_ns <= pause.start_ns < record.end_ns
+            for pause in agent.gc_pauses
+        )
         digest.groups = _with_peers(record.rank, _active_groups(agent))
         digest.ranges = [
             NamedRange(name=r.name, count=r.count, total_ms=r.total_ns / 1e6) for r in agent.ranges
@@ -58,7 +64,7 @@ def reduce_rank(folder: Path) -> RankDigest:
         digest.overhead = overhead(agent, _raw_bytes(folder, record))
         intervals = list(_intervals(agent)) or None
     if (path := folder / records.trace_name(record.rank)).exists():
-        _add_trace_file(digest, path)
+        _add_trace_file(digest, path, agent)
     digest.process = reduce_process(folder, record.start_ns, record.end_ns)
     digest.stacks = reduce_stacks(folder, record, intervals)
     digest.warnings += digest.stacks.warnings if digest.stacks else []
@@ -100,7 +106,7 @@ def _read_record(path: Path) -> RankRecord:
         raise InputError(f"{path} cannot be read ({error}). Fetch the session again.") from None
 
 
-def _add_trace_file(digest: RankDigest, path: Path) -> None:
+def _add_trace_file(digest: RankDigest, path: Path, agent: AgentRecord | None) -> None:
     try:
         trace = read_trace(path)
     except InputError as error:
@@ -108,7 +114,17 @@ def _add_trace_file(digest: RankDigest, path: Path) -> None:
         return
     digest.partial_reason = CUT_OFF if trace.cut_off else None
     digest.warnings += trace.warnings
-    add_trace(digest, trace)
+    add_trace(digest, trace, agent)
+
+
+def _trimmed(agent: AgentRecord) -> AgentRecord:
+    """Only the recent history and its longest collections, which keeps a digest small."""
+    earliest = (agent.lead_in_step or agent.first_step or 0) - HISTORY_STEPS
+    boundaries = [boundary for boundary in agent.boundaries if boundary.step >= earliest]
+    since_ns = boundaries[0].time_ns if boundaries else 0
+    recent = [pause for pause in agent.gc_pauses if pause.start_ns >= since_ns]
+    longest = nlargest(HISTORY_STEPS, recent, key=lambda pause: pause.duration_ns)
+    return msgspec.structs.replace(agent, boundaries=boundaries, gc_pauses=longest, ranges=[])
 
 
 def _raw_bytes(folder: Path, record: RankRecord) -> int:

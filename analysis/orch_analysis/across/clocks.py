@@ -58,8 +58,9 @@ def align_clocks(operations: Operations, nodes: Mapping[int, str | None]) -> dic
             clocks |= found
         for rank, clock in found.items():
             rows = operations.rows_of(rank)
-            operations.start_ns[rows] -= round(clock.offset_us * 1e3)
-            operations.end_ns[rows] -= round(clock.offset_us * 1e3)
+            offset_ns = operations.offset_ns[rank] = round(clock.offset_us * 1e3)
+            operations.start_ns[rows] -= offset_ns
+            operations.end_ns[rows] -= offset_ns
     return clocks if len(clocks) > 1 else {}
 
 

@@ -1,5 +1,6 @@
 """All the ranks of one window, side by side."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -22,6 +23,7 @@ class Job:
         ordered = sorted(digests, key=lambda digest: digest.rank)
         self.digests = {digest.rank: digest for digest in ordered}
         self.nodes = {node.node: node for node in nodes}
+        self.ranks_on = Counter(digest.node for digest in ordered)
         self.world_size = max((d.world_size for d in ordered if d.world_size), default=None)
         self.alignment = Alignment(ordered)
         self.operations = ops.gather(ordered, self.alignment)

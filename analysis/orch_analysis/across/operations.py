@@ -29,6 +29,8 @@ class Operations(Struct, kw_only=True):
     size_bytes: Ints
     match: Ints
     """Shared by the rows that are one operation seen from several ranks."""
+    offset_ns: dict[int, int] = {}
+    """By rank: what was taken off its times to put them on the common clock."""
 
     def where(self, flags: Sequence[bool]) -> Mask:
         """The rows whose channel's flag is set."""
@@ -53,15 +55,17 @@ def gather(digests: Sequence[RankDigest], alignment: Alignment) -> Operations:
         parts.append(
             (renamed[comms.channel], np.full(len(step), rank), step, *times, comms.size_bytes)
         )
-    columns = dict(
-        zip(
-            Operations.__struct_fields__[1:],
-            map(np.concatenate, zip(*parts, strict=True)),
-            strict=False,
-        )
-    )
+    channel, ranks, step, start, end, blocked, size = map(np.concatenate, zip(*parts, strict=True))
     return Operations(
-        channels=list(channels), match=np.full_like(columns["rank"], UNMATCHED), **columns
+        channels=list(channels),
+        channel=channel,
+        rank=ranks,
+        step=step,
+        start_ns=start,
+        end_ns=end,
+        blocked_ns=blocked,
+        size_bytes=size,
+        match=np.full_like(ranks, UNMATCHED),
     )
 
 

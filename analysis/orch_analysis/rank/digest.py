@@ -126,6 +126,9 @@ class RankDigest(Struct, kw_only=True):
     """GPU compute time by the operator that launched it."""
     ranges: list[NamedRange] = []
     agent: AgentRecord | None = None
+    """With its history trimmed."""
+    young_collections: int = 0
+    """How many collections in the window were short of a full one."""
     stacks: StackDigest | None = None
     process: ProcessSummary | None = None
     overhead: Overhead | None = None

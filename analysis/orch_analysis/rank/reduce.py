@@ -19,7 +19,7 @@ MAX_COMMS = 4096
 MAX_STRETCHES = 16384
 
 
-def add_trace(digest: RankDigest, trace: Trace) -> None:
+def add_trace(digest: RankDigest, trace: Trace, agent: AgentRecord | None = None) -> None:
     """Fills in all that a trace tells."""
     events = Events(trace)
     digest.gpu, digest.gpu_idle = gpu.gpu_time(events), gpu.gpu_idle(events)
@@ -37,7 +37,7 @@ def add_trace(digest: RankDigest, trace: Trace) -> None:
     work = phases.paint(layers, *extent)
     comms = find_comms(events, digest.rank, steps, work)
     waits = Phase.COMMUNICATION, blocked_spans(comms, on_gpu=False)
-    host = timeline = phases.paint([*layers, waits, *_pauses(digest.agent)], *extent)
+    host = timeline = phases.paint([*layers, waits, *_pauses(agent)], *extent)
     if steps:
         if len(events.gpu):
             steps = stepping.device_steps(events, steps)

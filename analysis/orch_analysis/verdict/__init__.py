@@ -1,8 +1,5 @@
 """Says which ranks are slow, why, on which line, and what a fix would save."""
 
-from orch_analysis.across.job import Job
-from orch_analysis.summary import Finding
+from orch_analysis.verdict.findings import diagnose
 
-
-def diagnose(job: Job) -> list[Finding]:
-    return []
+__all__ = ["diagnose"]

@@ -1,0 +1,160 @@
+"""Finds the ranks that spend longer in some phases than their peers do, beyond the noise."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from orch_analysis.rank.digest import Phase
+from orch_analysis.spans import Floats, Mask
+from orch_analysis.verdict.comparison import Comparison, only, share_out, total
+
+# A steady excess must be this share of a step, and this many standard errors.
+MIN_STEP_SHARE = 0.05
+MIN_STANDARD_ERRORS = 3.5
+# With too few steps to measure the noise, only a gross excess counts.
+FEW_STEPS = 3
+FEW_STEPS_SHARE = 0.25
+# Equal work takes unequal time: cores share caches and clocks much more than GPUs do.
+MIN_RATIO_HOST = 1.3
+MIN_RATIO_GPU = 1.1
+MIN_HOST_MS = 2.0
+# An excess that comes and goes must be this share of a step when it comes.
+BURST_STEP_SHARE = 0.15
+BURST_RATIO_FACTOR = 2
+
+Pattern = Literal["steady", "bursts", "rotating", "alike"]
+
+
+class Excess(Struct, kw_only=True):
+    pattern: Pattern
+    """Some ranks in every step, or in some steps; a different rank each time; or all alike."""
+    phases: Sequence[Phase]
+    culprits: list[int]
+    peers: list[int]
+    """Positions in the comparison."""
+    slow: Mask
+    """By rank and step."""
+    ms: Floats
+    """By rank, step and phase."""
+    slow_ms: float
+    usual_ms: float | None
+    """Time in these phases in a slow step, and in a healthy one."""
+
+    def in_phase(self, phase: Phase) -> float:
+        return float(self.ms[:, :, phase][self.slow].mean())
+
+
+def stragglers(view: Comparison, phases: Sequence[Phase]) -> Excess | None:
+    if len(view.digests) < 2:
+        return None
+    return _steady(view, phases) or _bursts(view, phases)
+
+
+def against(
+    view: Comparison, phases: Sequence[Phase], slow: Mask, pattern: Pattern = "steady"
+) -> Excess:
+    """What the slow steps take over the other ranks' same steps."""
+    columns = [view.time[~slow[:, s], s] for s in range(len(view.steps))]
+    overall = np.median(view.time[~slow], axis=0)
+    usual = np.array([np.median(column, axis=0) if len(column) else overall for column in columns])
+    over = only(view.time - usual, phases) * slow[:, :, None]
+    culprits = slow.any(axis=1)
+    return Excess(
+        pattern=pattern,
+        phases=phases,
+        culprits=np.flatnonzero(culprits).tolist(),
+        peers=np.flatnonzero(~culprits).tolist(),
+        slow=slow,
+        ms=share_out(over.sum(axis=2), over.clip(min=0)),
+        slow_ms=float(total(view.time, phases)[slow].mean()),
+        usual_ms=float(total(view.time, phases)[~slow].mean()),
+    )
+
+
+def on_ranks(view: Comparison, positions: Sequence[int]) -> Mask:
+    slow = np.zeros(view.time.shape[:2], dtype=bool)
+    slow[list(positions)] = True
+    return slow
+
+
+def alike(view: Comparison, phase: Phase, ms: Floats | None = None) -> Excess:
+    """All ranks' time in a phase, or the part of it in `ms`, as excess."""
+    return Excess(
+        pattern="alike",
+        phases=[phase],
+        culprits=view.everyone,
+        peers=[],
+        slow=on_ranks(view, view.everyone),
+        ms=only(view.time, [phase]) if ms is None else ms,
+        slow_ms=float(view.time[:, :, phase].mean()),
+        usual_ms=None,
+    )
+
+
+def usual_mean(by_step: Floats) -> Floats:
+    """Each rank's mean over steps, in which one stall counts as no more than the next longest."""
+    ordered = np.sort(by_step, axis=1)
+    if ordered.shape[1] >= FEW_STEPS:
+        ordered[:, -1] = ordered[:, -2]
+    mean: Floats = ordered.mean(axis=1)
+    return mean
+
+
+def _least_ms(view: Comparison, usual: Floats, step_share: float, factor: float = 1) -> Floats:
+    if len(view.steps) < FEW_STEPS:
+        step_share = FEW_STEPS_SHARE
+    ratio, floor_ms = (MIN_RATIO_GPU, 0.0) if view.on_gpu else (MIN_RATIO_HOST, MIN_HOST_MS)
+    return np.maximum(
+        usual * (ratio - 1) * factor, max(step_share * view.step_ms, floor_ms * factor)
+    )
+
+
+def _scatter(values: Floats, axis: int | None = None) -> Floats:
+    """A standard deviation that outliers do not inflate."""
+    centre = np.median(values, axis=axis, keepdims=True)
+    return np.asarray(1.4826 * np.median(np.abs(values - centre), axis=axis))
+
+
+def _steady(view: Comparison, phases: Sequence[Phase]) -> Excess | None:
+    # Waiting for a core is blind to phases, so a real excess shows with and without it.
+    gaps = np.minimum(*(_steady_gaps(view, total(t, phases)) for t in (view.time, view.net)))
+    culprits = np.flatnonzero(gaps > gaps.max() / 4).tolist()
+    return against(view, phases, on_ranks(view, culprits)) if culprits else None
+
+
+def _steady_gaps(view: Comparison, time: Floats) -> Floats:
+    """Each rank's usual lead over the healthy ranks, or 0 if that could be noise."""
+    typical = np.median(time, axis=1)
+    # Most ranks may be slow, so start from the quickest quarter.
+    quick = np.sort(typical)[(len(typical) - 1) // 4]
+    healthy = typical <= quick + _least_ms(view, quick, MIN_STEP_SHARE)
+    usual = np.median(time[healthy], axis=0)
+    gaps = np.median(time - usual, axis=1)
+    error = 1.25 * _scatter(time - usual, axis=1) / np.sqrt(time.shape[1])
+    least = _least_ms(view, np.median(usual), MIN_STEP_SHARE)
+    always = (time - usual).min(axis=1) >= least
+    return np.where(always | (gaps >= np.maximum(least, MIN_STANDARD_ERRORS * error)), gaps, 0.0)
+
+
+def _bursts(view: Comparison, phases: Sequence[Phase]) -> Excess | None:
+    slow = np.logical_and(*(_slow_steps(view, total(t, phases)) for t in (view.time, view.net)))
+    slow_steps, counts = int(slow.any(axis=0).sum()), slow.sum(axis=1)
+    if slow_steps < max(2, len(view.steps) / 10):
+        return None
+    struck = int((counts > 0).sum())
+    if counts.max() < 0.7 * counts.sum() and struck > min(len(counts), slow_steps) / 2:
+        if slow_steps < max(FEW_STEPS, len(view.steps) / 3):
+            return None
+        found = against(view, phases, slow, "rotating")
+        found.culprits, found.peers = view.everyone, []
+        return found
+    slow &= (counts >= max(2, counts.max() / 2))[:, None]
+    return against(view, phases, slow, "bursts") if slow.any() else None
+
+
+def _slow_steps(view: Comparison, time: Floats) -> Mask:
+    usual = np.sort(time, axis=0)[(len(time) - 1) // 2]
+    slow: Mask = time - usual >= _least_ms(view, usual, BURST_STEP_SHARE, BURST_RATIO_FACTOR)
+    return slow

@@ -1,0 +1,96 @@
+"""Runs the rules, and prices what they suspect."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from orch_analysis.across.job import Job
+from orch_analysis.summary import Finding
+from orch_analysis.verdict.comparison import Comparison
+from orch_analysis.verdict.prediction import predicted_step_ms
+from orch_analysis.verdict.replay import Replay
+from orch_analysis.verdict.rules import (
+    backward,
+    communication,
+    cpu_contention,
+    data_loading,
+    forward,
+    gc,
+    gpu_throttle,
+    optimizer,
+    python,
+    slow_gpu,
+    stage_imbalance,
+    untraced,
+    work_imbalance,
+)
+from orch_analysis.verdict.suspect import Suspect
+
+# Each rule sees only the time that those before it left unexplained, so measured causes come
+# first, then those that span phases, then single phases.
+RULES: Sequence[Callable[[Comparison], Suspect | None]] = (
+    gc.find,
+    cpu_contention.find,
+    gpu_throttle.find,
+    stage_imbalance.find,
+    slow_gpu.find,
+    work_imbalance.find,
+    data_loading.find_stragglers,
+    forward.find,
+    backward.find,
+    optimizer.find,
+    python.find_stragglers,
+    data_loading.find_alike,
+    python.find_alike,
+)
+MIN_COST_SHARE = 0.03
+
+
+def diagnose(job: Job) -> list[Finding]:
+    """Costliest first."""
+    if job.alignment.failed:
+        return []
+    view = Comparison.of(job)
+    if view is None:
+        return untraced.find(job)
+    findings = [*_priced(view, list(_suspects(view))), *communication.find(view)]
+    return sorted(findings, key=lambda finding: -(finding.cost_ms or 0))
+
+
+def _suspects(view: Comparison) -> Iterator[Suspect]:
+    for rule in RULES:
+        if suspect := rule(view):
+            yield suspect
+            view = view.without(suspect.excess.ms)
+
+
+def _priced(view: Comparison, suspects: Sequence[Suspect]) -> Iterable[Finding]:
+    """A fault costs what it would add were it the only one; its fix saves what the rest allow."""
+    if not suspects:
+        return
+    replay = Replay(view)
+    everything = np.sum([suspect.excess.ms for suspect in suspects], axis=0)
+    now_ms, ideal_ms = replay.step_ms(0 * everything), replay.step_ms(everything)
+    for suspect in suspects:
+        own = suspect.excess.ms
+        if len(suspects) == 1:
+            cost_ms = saving_ms = now_ms - ideal_ms
+        else:
+            saving_ms = now_ms - replay.step_ms(own)
+            cost_ms = max(replay.step_ms(everything - own) - ideal_ms, saving_ms)
+        if cost_ms < MIN_COST_SHARE * view.step_ms:
+            continue
+        evidence = list(suspect.evidence)
+        if saving_ms < cost_ms / 2:
+            evidence.append("Fixing this alone saves less: another finding then sets the pace.")
+        can_predict = replay.is_exact and (view.job.is_whole or suspect.excess.pattern == "alike")
+        yield Finding(
+            cause=suspect.cause,
+            cost_ms=round(cost_ms, 2),
+            ranks=view.ranks(suspect.excess.culprits),
+            location=suspect.location,
+            predicted_step_ms=round(predicted_step_ms(view, saving_ms), 2) if can_predict else None,
+            title=suspect.title,
+            evidence=evidence,
+            advice=suspect.advice,
+        )
