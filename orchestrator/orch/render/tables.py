@@ -1,13 +1,21 @@
 """A summary's tables as plain cells, each cut down to what fits one screen."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Generic, TypeVar
 
 from orch.render.words import NOT_MEASURED, byte_size, number, ranges
 from orch_analysis.stacks.model import Frame
-from orch_analysis.summary import CollectiveSummary, OperatorSummary, RankSummary, Summary
+from orch_analysis.summary import (
+    CollectiveSummary,
+    NamedRange,
+    OperatorSummary,
+    RankSummary,
+    Summary,
+)
 
 T = TypeVar("T")
 
@@ -56,6 +64,9 @@ def tables(summary: Summary) -> list[Table]:
         _operators("Operators", summary.operators),
         _functions(summary, "rank", "Python functions"),
         _functions(summary, "loader", "Python functions in loader workers"),
+        _named_ranges(summary.ranks),
+        _processes(summary),
+        _overhead(summary),
     ]
     return [table for table in made if table.rows and len(table.headers) > 1]
 
@@ -190,3 +201,47 @@ def _functions(summary: Summary, role: str, title: str) -> Table:
             Column("self ms", lambda f: f.self_ms),
         ],
     )
+
+
+def _named_ranges(ranks: list[RankSummary]) -> Table:
+    by_name: defaultdict[str, list[NamedRange]] = defaultdict(list)
+    for timing in (timing for rank in ranks for timing in rank.ranges):
+        by_name[timing.name].append(timing)
+    longest = sorted(by_name.values(), key=lambda timings: -max(t.total_ms for t in timings))
+    return _table(
+        "Named ranges, in ms over the window",
+        longest[:MAX_ROWS],
+        [
+            Column("name", lambda timings: timings[0].name, is_text=True),
+            Column("calls", lambda timings: round(median(t.count for t in timings))),
+            Column("median rank", lambda timings: median(t.total_ms for t in timings)),
+            Column("slowest rank", lambda timings: max(t.total_ms for t in timings)),
+        ],
+    )
+
+
+def _processes(summary: Summary) -> Table:
+    columns: list[Column[RankSummary]] = [
+        Column("node", lambda r: r.node, is_text=True),
+        Column("CPU %", lambda r: r.process.cpu_pct if r.process else None),
+        Column(
+            "waiting for a core %", lambda r: r.process.runqueue_wait_pct if r.process else None
+        ),
+        Column("memory", lambda r: byte_size(r.process.rss_bytes) if r.process else None),
+    ]
+    return _by_rank("Processes", summary, [r for r in summary.ranks if r.process], columns)
+
+
+def _overhead(summary: Summary) -> Table:
+    def figure(header: str, key: str) -> Column[RankSummary]:
+        return Column(header, lambda r: getattr(r.overhead, key))
+
+    columns: list[Column[RankSummary]] = [
+        figure("step before", "step_ms_before"),
+        figure("during", "step_ms_during"),
+        figure("after", "step_ms_after"),
+        figure("longest pause", "longest_pause_ms"),
+        Column("written", lambda r: byte_size(r.overhead.bytes_written) if r.overhead else None),
+    ]
+    measured = [rank for rank in summary.ranks if rank.overhead]
+    return _by_rank("What the capture cost, in ms", summary, measured, columns)
