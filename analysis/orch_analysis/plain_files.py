@@ -1,7 +1,6 @@
 """Opens the small files that users bring, whether or not they are gzipped."""
 
 import gzip
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,6 @@ from typing import IO, cast
 from orch_analysis.errors import InputError
 
 GZIP_MAGIC = b"\x1f\x8b"
-RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!local_)(?<!node_)rank[-_=]?(\d{1,7})", re.IGNORECASE)
 
 
 @contextmanager
@@ -54,8 +52,3 @@ def files_under(paths: list[Path]) -> list[Path]:
             if file.is_file() and not file.name.startswith("._"):
                 found.setdefault(file.resolve(), file)
     return list(found.values())
-
-
-def rank_in_name(path: Path) -> int | None:
-    found = RANK_IN_NAME.search(path.name) or RANK_IN_NAME.search(path.parent.name)
-    return int(found[1]) if found else None

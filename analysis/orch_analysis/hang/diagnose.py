@@ -3,8 +3,9 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from orch_analysis.across.wording import name_ranks
 from orch_analysis.hang.culprits import Blame, find_culprits
-from orch_analysis.hang.explain import Explainer, name_ranks, unseen_reason
+from orch_analysis.hang.explain import Explainer, unseen_reason
 from orch_analysis.hang.model import StackGroup, Watch
 from orch_analysis.hang.ranks import RankState, rank_states
 from orch_analysis.hang.waits import find_waits

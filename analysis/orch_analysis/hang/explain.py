@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from orch_analysis.across.wording import name_ranks
 from orch_analysis.hang.culprits import Blame
 from orch_analysis.hang.model import Operation
 from orch_analysis.hang.ranks import RankState
@@ -178,19 +179,6 @@ def unseen_reason(state: RankState, *, live: bool) -> str:
     if state.last is None:
         return "no process was found" if live else "no usable dump"
     return "; ".join(state.last.problems) or "no stack could be read"
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """For instance `rank 3` or `ranks 0-7, 9`."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    parts = [f"{run[0]}-{run[-1]}" if run[2:] else ", ".join(map(str, run)) for run in runs]
-    listed = ", ".join(parts[:12]) + (", ..." if parts[12:] else "")
-    return f"rank{'s' * (sum(map(len, runs)) > 1)} {listed}"
 
 
 def _capped(lines: Iterable[str]) -> list[str]:

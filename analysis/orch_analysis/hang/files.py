@@ -11,8 +11,9 @@ from orch_analysis.errors import InputError
 from orch_analysis.hang.diagnose import diagnose
 from orch_analysis.hang.model import WATCH_RECORD, RankLook, Recorder, Watch
 from orch_analysis.hang.recorder import MAX_BYTES, MAX_RANK, PICKLE_MAGIC, read_recorder
-from orch_analysis.plain_files import files_under, rank_in_name, read_head, read_limited
+from orch_analysis.plain_files import files_under, read_head, read_limited
 from orch_analysis.summary import Summary
+from orch_analysis.trace.naming import rank_in_name
 
 # Dumps of one hang are written within minutes of each other's last operation.
 SAME_HANG_NS = 3600 * 10**9

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from orch_analysis import cprofile
-from orch_analysis.plain_files import rank_in_name, read_head, read_limited
+from orch_analysis.plain_files import read_head, read_limited
 from orch_analysis.stacks.functions import TOP_COUNT, function_table
 from orch_analysis.stacks.model import ROLES, FunctionTime
 from orch_analysis.stacks.profiles import (
@@ -15,6 +15,7 @@ from orch_analysis.stacks.profiles import (
     pooled,
 )
 from orch_analysis.summary import RankSummary, Summary
+from orch_analysis.trace.naming import rank_in_name
 
 T = TypeVar("T")
 
