@@ -39,16 +39,3 @@ def read_head(path: Path, size_bytes: int) -> bytes:
             return stream.read(size_bytes)
     except InputError:
         return b""
-
-
-def files_under(paths: list[Path]) -> list[Path]:
-    """Every file named or found below a named folder, each once."""
-    found: dict[Path, Path] = {}
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"{path} does not exist. Give a file or a folder.")
-        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-            # macOS writes `._NAME` beside each file that it archives.
-            if file.is_file() and not file.name.startswith("._"):
-                found.setdefault(file.resolve(), file)
-    return list(found.values())

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import msgspec
@@ -11,7 +11,7 @@ from orch_analysis.errors import InputError
 from orch_analysis.hang.diagnose import diagnose
 from orch_analysis.hang.model import WATCH_RECORD, RankLook, Recorder, Watch
 from orch_analysis.hang.recorder import MAX_BYTES, MAX_RANK, PICKLE_MAGIC, read_recorder
-from orch_analysis.plain_files import files_under, read_head, read_limited
+from orch_analysis.plain_files import read_head, read_limited
 from orch_analysis.summary import Summary
 from orch_analysis.trace.naming import rank_in_name
 
@@ -23,14 +23,14 @@ _LAST_NUMBER = re.compile(r"(\d+)(?:\.[a-z]\w*)*$", re.IGNORECASE)
 _Set = dict[int, Recorder]
 
 
-def diagnose_files(paths: Sequence[Path]) -> Summary:
-    files = files_under(list(paths))
+def diagnose_files(files: Sequence[Path], named: Collection[Path] = ()) -> Summary:
+    """Files that are not dumps are passed over, unless the user `named` them."""
     if watches := [file for file in files if _is_watch(file)]:
         summary = diagnose(_read_watch(watches[-1])).summary
         summary.warnings += [f"Left out an older look: {file}" for file in watches[:-1]]
         return summary
     warnings: list[str] = []
-    recorders = _newest(_read_sets(files, paths, warnings), warnings)
+    recorders = _newest(_read_sets(files, named, warnings), warnings)
     looks = [RankLook(rank=rank, recorder=recorder) for rank, recorder in recorders.items()]
     summary = diagnose(Watch(world_size=max(recorders) + 1, looks=[looks])).summary
     verdict = (
@@ -57,7 +57,9 @@ def _read_watch(path: Path) -> Watch:
     return watch
 
 
-def _read_sets(files: list[Path], named: Sequence[Path], warnings: list[str]) -> dict[Path, _Set]:
+def _read_sets(
+    files: Sequence[Path], named: Collection[Path], warnings: list[str]
+) -> dict[Path, _Set]:
     """Dumps by the pattern of their names. One that is damaged counts as a rank with none."""
     sets: dict[Path, _Set] = defaultdict(dict)
     for file in files:
@@ -78,7 +80,7 @@ def _read_sets(files: list[Path], named: Sequence[Path], warnings: list[str]) ->
     if not sets:
         raise InputError(
             " ".join(warnings[:3])
-            or f"No flight-recorder dump in {', '.join(map(str, named))}. Expected one pickle or "
+            or f"No flight-recorder dump among {len(files)} file(s). Expected one pickle or "
             "JSON file per rank, as NCCL writes with TORCH_NCCL_DUMP_ON_TIMEOUT=1."
         )
     return sets

@@ -169,13 +169,10 @@ def _with_pending(entries: list[_Entry]) -> Iterator[tuple[_Entry, bool]]:
 
 
 def _operations(entries: list[_Entry], groups: dict[str, Group]) -> Iterator[Operation]:
-    stacks = [_stack(entry.frames) for entry in entries]
-    code = UserCode(set(stacks))
-    sites = {stack: (frame := code.deepest(stack)) and frame.location for stack in set(stacks)}
     predecessors: dict[tuple[str, ...], set[tuple[str, ...]]] = {}
     previous: tuple[str, ...] = ()
-    for entry, stack in zip(entries, stacks, strict=True):
-        sizes, site = _sizes(entry.input_sizes), sites[stack]
+    for entry, site in zip(entries, _sites(entries), strict=True):
+        sizes = _sizes(entry.input_sizes)
         kind = (entry.group, entry.name, site or sizes)
         seen = predecessors.setdefault(kind, set())
         p2p = _P2P.fullmatch(entry.name)
@@ -208,8 +205,17 @@ def _sizes(sizes: Any) -> str:
     return str([size for size in shape[:16] if isinstance(size, int)])
 
 
-def _stack(frames: Any) -> Stack:
-    innermost_first = frames[:MAX_FRAMES] if isinstance(frames, list) else []
+def _sites(entries: list[_Entry]) -> list[str | None]:
+    listed = [e.frames[:MAX_FRAMES] if isinstance(e.frames, list) else [] for e in entries]
+    # A pickle holds each frame once, so identity finds the few distinct stacks cheaply.
+    keys = [tuple(map(id, frames)) for frames in listed]
+    stacks = {key: _stack(frames) for key, frames in dict(zip(keys, listed, strict=True)).items()}
+    code = UserCode(set(stacks.values()))
+    frames = {key: code.deepest(stack) for key, stack in stacks.items()}
+    return [frame.location if (frame := frames[key]) else None for key in keys]
+
+
+def _stack(innermost_first: list[Any]) -> Stack:
     return tuple(
         Frame(name, file, line)
         for frame in reversed(innermost_first)

@@ -1,7 +1,7 @@
 """Loads sampled stacks from a session's folders or from py-spy files made elsewhere."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from orch_analysis.errors import InputError
-from orch_analysis.plain_files import files_under, read_head, read_limited
+from orch_analysis.plain_files import read_head, read_limited
 from orch_analysis.records import RANK_RECORD, RankRecord
 from orch_analysis.stacks.chrometrace import is_chrometrace, read_spans
 from orch_analysis.stacks.code import loader_part
@@ -41,23 +41,28 @@ def holds_samples(path: Path) -> bool:
 
 
 def load_profiles(
-    paths: Sequence[Path], warnings: list[str], *, all_threads: bool = False
+    files: Sequence[Path],
+    warnings: list[str],
+    *,
+    named: Collection[Path] = (),
+    all_threads: bool = False,
 ) -> list[Profile]:
-    """Every profile under the paths. A session's are cut to its window and training threads."""
-    files = files_under(list(paths))
+    """The profiles among the files. A session's are cut to its window and training threads.
+
+    Other kinds of file are passed over, unless the user `named` them.
+    """
     records = [file for file in files if file.name == RANK_RECORD]
     if len({file.resolve().parent.parent for file in records}) > 1:
         raise InputError("These folders hold more than one session. Name one of them.")
     profiles = [_from_rank_folder(file, warnings, all_threads) for file in records]
     rank_folders = {file.parent for file in records}
     for file in files:
-        if file.parent not in rank_folders and (holds_samples(file) or file in paths):
+        if file.parent not in rank_folders and (holds_samples(file) or file in named):
             profiles += _from_file(file, warnings)
     profiles = [profile for profile in profiles if any(profile.roles.values())]
     if not profiles:
-        where = ", ".join(map(str, paths))
         raise InputError(
-            " ".join([f"No py-spy samples in {where}.", *warnings[:3]])
+            " ".join(["Found no py-spy samples.", *warnings[:3]])
             + " Use the pyspy sampler, or `py-spy record --idle --format raw`."
         )
     if len({profile.unit for profile in profiles}) > 1:

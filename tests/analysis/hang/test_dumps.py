@@ -43,11 +43,15 @@ def dump(*operations, backend="nccl"):
     return {"entries": entries, "pg_config": config if backend == "nccl" else {}}
 
 
+def read(folder):
+    return diagnose_files(sorted(path for path in folder.rglob("*") if path.is_file()))
+
+
 def diagnose(folder, dumps):
     for rank, document in enumerate(dumps):
         if document:
             (folder / f"trace_{rank}").write_bytes(pickle.dumps(document))
-    return diagnose_files([folder])
+    return read(folder)
 
 
 def culprits(summary):
@@ -60,7 +64,7 @@ def culprits(summary):
 def test_public_nccl_hangs(tmp_path, name, lost):
     for rank in set(range(16)) - set(lost):
         shutil.copyfile(PUBLIC / name / f"_dump_{rank}", tmp_path / f"_dump_{rank}")
-    summary = diagnose_files([tmp_path])
+    summary = read(tmp_path)
     assert culprits(summary) == [[9, 14]]
     assert [rank.rank for rank in summary.ranks if rank.status == "missing"] == lost
 
@@ -121,7 +125,7 @@ def test_json_and_gzip_beside_other_files(tmp_path):
         path.write_bytes(gzip.compress(text.encode("utf-8-sig")))
     (tmp_path / "log_1").write_text("dumping pg_config")
     (tmp_path / "empty_2").touch()
-    summary = diagnose_files([tmp_path])
+    summary = read(tmp_path)
     assert culprits(summary) == [[2]]
     assert "train.py:7 in all_reduce" in summary.findings[0].evidence[1]
     assert len(summary.warnings) == 1
@@ -139,7 +143,7 @@ def test_a_pickle_that_would_run_code_is_refused(tmp_path):
 
 def test_a_folder_with_no_dump_is_refused(tmp_path):
     with pytest.raises(InputError, match="No flight-recorder dump"):
-        diagnose_files([tmp_path])
+        read(tmp_path)
 
 
 PLAIN = st.recursive(

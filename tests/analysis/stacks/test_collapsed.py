@@ -84,7 +84,7 @@ def test_other_text_is_not_taken_for_stacks(text):
 def test_a_named_file_with_no_samples_is_refused(tmp_path, text, cause):
     (tmp_path / "a.txt").write_text(text)
     with pytest.raises(InputError, match=f"a.txt {cause}"):
-        load_profiles([tmp_path / "a.txt"], [])
+        load_profiles([tmp_path / "a.txt"], [], named=[tmp_path / "a.txt"])
 
 
 def test_ranks_come_only_from_names_that_give_them(tmp_path):

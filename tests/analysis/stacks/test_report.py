@@ -22,7 +22,7 @@ def stacks(tmp_path):
     (tmp_path / "rank0.txt").write_text(RANK_0)
     (tmp_path / "rank1.txt").write_text(RANK_1)
     (tmp_path / "notes.txt").write_text("ran on day 3\n")
-    return Stacks(load_profiles([tmp_path], []), [], [])
+    return Stacks(load_profiles(sorted(tmp_path.iterdir()), []), [], [])
 
 
 def test_leaves_add_up_under_the_deepest_frame_of_the_library(stacks):

@@ -1,0 +1,104 @@
+"""Cases that live tests would take minutes or many ranks to reach."""
+
+import pytest
+
+from orch_analysis.hang.diagnose import diagnose
+from orch_analysis.hang.model import Group, Operation, RankLook, Recorder, ThreadLook, Watch
+from tests.support.sampled import SITE, frames
+
+SECOND = 10**9
+MAIN = "/app/train.py:9:main"
+C10D = f"{SITE}/torch/distributed/distributed_c10d.py"
+REDUCING = frames(MAIN, f"{C10D}:1:all_reduce")
+RECEIVING = frames(MAIN, f"{C10D}:2:recv")
+BACKWARD = frames(MAIN, f"{SITE}/torch/autograd/graph.py:1:_engine_run_backward")
+READING = frames(MAIN, "/app/data.py:52:read")
+LOADING = frames(MAIN, f"{SITE}/torch/utils/data/dataloader.py:1:_get_data")
+
+
+def rank(stack, *, wakes=False, spins=False, kernel_wait=None, **fields):
+    """How a rank looks at any second."""
+
+    def look(number, second):
+        thread = ThreadLook(
+            stack=stack,
+            wakeups=second * wakes,
+            cpu_ns=1 + second * SECOND * spins,
+            kernel_wait=kernel_wait,
+        )
+        return RankLook(rank=number, time_ns=second * SECOND, thread=thread, **fields)
+
+    return look
+
+
+def recorded(stack, pending, since_s=0, **fields):
+    recorder = Recorder(
+        groups={"0": Group(description="default_pg", issued=4 + pending)},
+        pending=[Operation(group="0", sequence=5, name="all_reduce")] * pending,
+        latest=[],
+        newest_ns=since_s * SECOND,
+        longest_gap_ns=None,
+    )
+    return rank(stack, recorder=recorder, agent="answers", step=4, **fields)
+
+
+def watch(ranks, seconds=20, world_size=None, patience_s=None):
+    moments = (1000, 1000 + seconds)
+    looks = [[look(n, second) for n, look in enumerate(ranks) if look] for second in moments]
+    return diagnose(Watch(world_size=world_size, looks=looks, patience_s=patience_s))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "culprits"),
+    [
+        pytest.param([rank(BACKWARD), rank(READING)], [1], id="DDP"),
+        pytest.param([rank(REDUCING), rank(READING, wakes=True)], [1], id="a culprit that polls"),
+        pytest.param([rank(RECEIVING), rank(REDUCING), rank(REDUCING)], [0], id="a deadlock"),
+        pytest.param([rank(RECEIVING), rank(REDUCING)], [0, 1], id="an even deadlock"),
+        pytest.param([rank(frames(MAIN), spins=True), rank(READING)], [1], id="a GPU's wait"),
+        pytest.param(
+            [rank(frames(MAIN), kernel_wait="futex_wait"), rank(READING)], [1], id="wait()"
+        ),
+        pytest.param([rank(READING)] * 2, [0, 1], id="all blocked"),
+        pytest.param([rank(REDUCING), None, rank(REDUCING)], [1], id="a rank is gone"),
+        pytest.param([rank(REDUCING), None, rank(READING)], [2], id="an unseen victim"),
+        pytest.param([rank(REDUCING, wakes=True), rank(READING, wakes=True)], None, id="slow"),
+        pytest.param([rank(READING, spins=True)] * 2, None, id="a long computation"),
+    ],
+)
+def test_from_stacks_alone(ranks, culprits):
+    summary, settled = watch(ranks, world_size=len(ranks))
+    assert settled
+    assert [finding.ranks for finding in summary.findings] == [culprits] * bool(culprits)
+
+
+def test_a_chain_through_a_receive_that_the_recorder_omits():
+    ranks = [recorded(REDUCING, 1), recorded(RECEIVING, 0), recorded(READING, 0)]
+    (finding,) = watch(ranks).summary.findings
+    assert (finding.ranks, finding.location) == ([2], "data.py:52 in read")
+
+
+def test_a_stuck_loader_worker_gives_the_line():
+    worker = ThreadLook(stack=frames("/x/worker.py:1:_worker_loop", "/app/data.py:7:fetch"))
+    (finding,) = watch([rank(LOADING, wakes=True, loaders=[worker])]).summary.findings
+    assert finding.location == "data.py:7 in fetch"
+
+
+@pytest.mark.parametrize(
+    ("step_s", "stalled_s", "patience_s", "hung"),
+    [(1, 5, None, False), (1, 11, None, True), (60, 90, None, False), (60, 90, 30, True)],
+)
+def test_patience_follows_the_jobs_pace(step_s, stalled_s, patience_s, hung):
+    known = {"since_s": 1001 - stalled_s, "longest_step_ns": step_s * SECOND}
+    ranks = [recorded(REDUCING, 1, **known), recorded(READING, 0, **known)]
+    summary, settled = watch(ranks, seconds=1, patience_s=patience_s)
+    assert bool(summary.findings) == settled == hung
+    assert hung or "held up by rank 1" in summary.warnings[0]
+
+
+def test_a_large_job_gives_a_short_answer():
+    ranks = [recorded(READING, 0) if n == 700 else recorded(REDUCING, 1) for n in range(1024)]
+    summary = watch(ranks).summary
+    assert summary.findings[0].ranks == [700]
+    assert len(" ".join(summary.findings[0].evidence)) < 400
+    assert [len(group.ranks) for group in summary.stack_groups] == [1, 1023]
