@@ -1,0 +1,224 @@
+"""A connection to the agent in one process. Nothing that an agent sends is trusted."""
+
+import base64
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from orch_agent import protocol
+from orch_agent.plan import Plan
+from orch_analysis.records import AgentRecord, Boundary
+
+T = TypeVar("T")
+Text = Annotated[str, Meta(max_length=4096)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+
+_TIMEOUT_S = 5
+_BLOCK_BYTES = 1 << 20
+
+
+class AgentError(Exception):
+    """The agent is gone or silent, refused, or sent something that makes no sense."""
+
+
+class AgentStatus(Struct, kw_only=True):
+    environment: Annotated[dict[Text, Text], Meta(max_length=32)]
+    time_ns: Count
+    step: Count
+    step_source: Literal["optimizer", "manual", "forward"] | None
+    thread_id: int | None
+    native_thread_id: Count | None
+    boundaries: Annotated[list[Boundary], Meta(max_length=64)]
+    busy: bool
+    torch_version: Text | None
+    rank: Annotated[int, Meta(ge=0, lt=10**7)] | None = None
+    world_size: Annotated[int, Meta(ge=1, le=10**7)] | None = None
+    groups: dict[Text, list[int]] = {}
+    store: Text | None = None
+
+    @property
+    def step_s(self) -> float | None:
+        """The mean of the recent steps."""
+        if len(self.boundaries) < 2:
+            return None
+        span_ns = self.boundaries[-1].time_ns - self.boundaries[0].time_ns
+        return max(span_ns / 1e9 / (len(self.boundaries) - 1), 1e-6)
+
+    @property
+    def since_step_s(self) -> float | None:
+        return (self.time_ns - self.boundaries[-1].time_ns) / 1e9 if self.boundaries else None
+
+
+class CaptureProgress(Struct, kw_only=True):
+    state: Literal["armed", "lead_in", "warming_up", "recording", "ended"]
+    step: int
+    steps_done: int
+    failures: Annotated[dict[Text, Text], Meta(max_length=16)]
+    gpu_uuids: Annotated[list[Text], Meta(max_length=64)]
+
+
+class AgentFrame(Struct):
+    file: str
+    function: str
+    line: int | None
+
+
+class AgentThread(Struct):
+    thread_id: int
+    name: str | None
+    frames: list[AgentFrame]
+    """Outermost first."""
+
+
+class _Refusal(Struct):
+    error: Text | None = None
+
+
+class _Reply(Struct):
+    late: bool = False
+    files: Annotated[dict[Text, Count], Meta(max_length=512)] = {}
+    threads: list[AgentThread] = []
+    dumps: list[str] = []
+
+
+def socket_path(pid: int) -> Path | None:
+    """Reached through the process's own root, so that a container needs no shared volume."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_bytes().splitlines()
+        fields = {line.split(b":")[0]: line.split()[1:] for line in status}
+        own_pid = int(fields.get(b"NSpid", [pid])[-1])
+        name = protocol.socket_name(Path(f"/proc/{pid}/ns/pid").stat().st_ino, own_pid)
+        uid = _uid_inside(pid, int(fields[b"Uid"][1]))
+        folders = (protocol.socket_folder(root, uid) for root in protocol.SOCKET_ROOTS)
+        paths = (Path(f"/proc/{pid}/root{folder}/{name}") for folder in folders)
+        return next((path for path in paths if path.is_socket()), None)
+    except OSError:
+        return None
+
+
+def _uid_inside(pid: int, uid: int) -> int:
+    """A rootless container sees another uid than we do."""
+    if Path(f"/proc/{pid}/ns/user").stat().st_ino == Path("/proc/self/ns/user").stat().st_ino:
+        return uid
+    for line in Path(f"/proc/{pid}/uid_map").read_text().splitlines():
+        inside, outside, count = map(int, line.split())
+        if outside <= uid < outside + count:
+            return inside + uid - outside
+    return uid
+
+
+class AgentLink:
+    """Closing it ends the capture that it armed. After any failure it stays closed."""
+
+    def __init__(self, pid: int, timeout_s: float = _TIMEOUT_S) -> None:
+        path = socket_path(pid)
+        if path is None:
+            raise AgentError("the process has no agent")
+        self._timeout_s = timeout_s
+        self._lock = threading.RLock()
+        self._failure: str | None = None
+        self._socket = socket.socket(socket.AF_UNIX)
+        with self._exchange(timeout_s):
+            self._socket.connect(os.fspath(path))
+            # The job controls that path, and could point it at any socket on the host.
+            if protocol.peer(self._socket)[0] != pid:
+                raise ConnectionError("its socket belongs to another process")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def status(self) -> AgentStatus:
+        return self._ask("status", AgentStatus)
+
+    def count_forwards(self) -> None:
+        self._ask("count_forwards", _Reply)
+
+    def arm(self, plan: Plan) -> bool:
+        """False if the rank is already too close to the plan's first step."""
+        return not self._ask("arm", _Reply, plan=plan._asdict()).late
+
+    def progress(self, wait_s: float, timeout_s: float) -> CaptureProgress:
+        return self._ask("progress", CaptureProgress, timeout_s, wait_s=wait_s)
+
+    def end(self, reason: str | None, timeout_s: float) -> None:
+        self._ask("end", _Reply, timeout_s, reason=reason)
+
+    def collect(
+        self, save: Callable[[str, Iterator[bytes]], None], max_bytes: int, timeout_s: float
+    ) -> CaptureProgress:
+        """Calls `save` with what each file holds and its blocks, all of which it must read."""
+        with self._exchange(timeout_s):
+            files = self._ask("collect", _Reply, timeout_s).files
+            if sum(files.values()) > max_bytes:
+                raise ConnectionError("its files are over the disk budget (--max-disk)")
+            for kind, size in files.items():
+                save(kind, self._blocks(size))
+            return self._receive(CaptureProgress)
+
+    def record(self) -> AgentRecord:
+        return self._ask("record", AgentRecord)
+
+    def stacks(self) -> list[AgentThread]:
+        return self._ask("stacks", _Reply).threads
+
+    def flight_recorder(self) -> list[bytes]:
+        """Pickles, to be loaded as plain data only."""
+        with self._exchange(self._timeout_s):
+            return [base64.b64decode(dump) for dump in self._ask("flight_recorder", _Reply).dumps]
+
+    def _ask(self, op: str, reply: type[T], timeout_s: float | None = None, **fields: Any) -> T:
+        with self._exchange(timeout_s or self._timeout_s):
+            protocol.send(self._socket, {"op": op, "protocol": protocol.VERSION, **fields})
+            return self._receive(reply)
+
+    def _receive(self, reply: type[T]) -> T:
+        raw = protocol.receive(self._socket)
+        if error := msgspec.json.decode(raw, type=_Refusal).error:
+            raise AgentError(error)
+        return msgspec.json.decode(raw, type=reply)
+
+    def _blocks(self, size: int) -> Iterator[bytes]:
+        while size:
+            block = self._socket.recv(min(size, _BLOCK_BYTES))
+            if not block:
+                raise ConnectionError("the connection closed")
+            size -= len(block)
+            yield block
+
+    @contextlib.contextmanager
+    def _exchange(self, timeout_s: float) -> Iterator[None]:
+        with self._lock:
+            if self._failure:
+                raise AgentError(self._failure)
+            try:
+                self._socket.settimeout(timeout_s)
+                yield
+            except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+                self._failure = _describe(error, timeout_s)
+                self.close()
+                raise AgentError(self._failure) from error
+
+
+def _describe(error: Exception, timeout_s: float) -> str:
+    if isinstance(error, TimeoutError):
+        return f"the agent did not answer in {timeout_s:.0f} s"
+    if isinstance(error, ConnectionError):
+        return f"the link to the agent broke: {error.strerror or error}"
+    if isinstance(error, OSError):
+        return str(error.strerror or error)
+    return f"the agent's answer makes no sense: {error}"

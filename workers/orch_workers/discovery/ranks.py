@@ -1,0 +1,134 @@
+"""Tells ranks from the launchers above them and the helpers below, which inherit their variables."""
+
+import contextlib
+import fnmatch
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from orch_workers.discovery import naming
+from orch_workers.discovery.model import RankProcess
+from orch_workers.discovery.process import OWN_PROCESS_VARIABLE, Process, is_python
+from orch_workers.discovery.scope import scope_of
+
+_AGENTS_ASKED_AT_ONCE = 32
+
+
+def find_ranks(node: str) -> list[RankProcess]:
+    pythons = {process.pid: process for process in _read(is_python)}
+    candidates = {pid: p for pid, p in pythons.items() if not p.is_helper and _may_be_rank(p)}
+    with ThreadPoolExecutor(_AGENTS_ASKED_AT_ONCE) as pool:
+        list(pool.map(Process.ask_agent, (p for p in candidates.values() if p.has_agent)))
+    ranks = _without_relatives(candidates)
+    _place_lightning_ranks(ranks)
+    return _describe(ranks, pythons, node)
+
+
+def find_processes(node: str, pids: list[int], pattern: str | None) -> list[RankProcess]:
+    """Any processes, by id or by a shell pattern that occurs in their command line."""
+
+    def wanted(process: psutil.Process) -> bool:
+        command = " ".join(process.cmdline())
+        matches = pattern is not None and fnmatch.fnmatchcase(command, f"*{pattern}*")
+        # The command that asks holds the pattern too.
+        return process.pid in pids or (matches and "--match" not in command)
+
+    chosen = [p for p in _read(wanted) if OWN_PROCESS_VARIABLE not in p.environment]
+    found = _describe(chosen, {}, node)
+    for process in found:
+        process.rendezvous, process.restart, process.rank, process.world_size = "", 0, None, None
+    return found
+
+
+def _read(wanted: Callable[[psutil.Process], bool]) -> Iterator[Process]:
+    for pid in psutil.pids():
+        # Not process_iter(), whose cache goes stale when a process calls exec.
+        with contextlib.suppress(OSError, psutil.Error):
+            process = psutil.Process(pid)
+            if wanted(process):
+                yield Process.read(process)
+
+
+def _may_be_rank(process: Process) -> bool:
+    has_rank = process.place[0] is not None
+    return process.has_agent or has_rank or "ORCH_JOB" in process.environment or process.has_torch
+
+
+def _without_relatives(candidates: dict[int, Process]) -> list[Process]:
+    dropped: set[int] = set()
+    for child in candidates.values():
+        for ancestor in _ancestors(child, candidates):
+            if loser := _not_a_rank(ancestor, child):
+                dropped.add(loser.pid)
+    return [process for pid, process in candidates.items() if pid not in dropped]
+
+
+def _ancestors(process: Process, candidates: dict[int, Process]) -> list[Process]:
+    try:
+        parents = psutil.Process(process.pid).parents()
+    except psutil.Error:
+        return []
+    return [candidates[parent.pid] for parent in parents if parent.pid in candidates]
+
+
+def _not_a_rank(ancestor: Process, child: Process) -> Process | None:
+    """Both are ranks where, as in Lightning, rank 0 starts the others."""
+    has_own_place = _identity(child) != _identity(ancestor)
+    if ancestor.is_training:
+        return None if has_own_place else child
+    is_wrapper = (child.has_torch or child.has_agent) and not ancestor.has_torch
+    return ancestor if child.is_training or has_own_place or is_wrapper else child
+
+
+def _identity(process: Process) -> tuple[int, int]:
+    rank = process.place[0]
+    return (rank, 0) if rank is not None else (0, process.number("LOCAL_RANK") or 0)
+
+
+def _place_lightning_ranks(ranks: list[Process]) -> None:
+    """Lightning gives its children only local ranks, and its first process shows nothing.
+
+    Where one family is the whole world, that is enough to know every rank.
+    """
+    for first in ranks:
+        children = [p for p in ranks if p.parent == first.pid and p.place[0] is None]
+        local_ranks = {child.number("LOCAL_RANK") for child in children}
+        if not children or local_ranks != set(range(1, len(children) + 1)):
+            continue
+        shared = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")
+        first.environment |= {k: v for k, v in children[0].environment.items() if k in shared}
+        if first.number("WORLD_SIZE") == len(children) + 1:
+            first.environment["RANK"] = "0"
+            for child in children:
+                child.environment["RANK"] = child.environment["LOCAL_RANK"]
+
+
+def _describe(ranks: list[Process], pythons: dict[int, Process], node: str) -> list[RankProcess]:
+    described = []
+    for process in ranks:
+        # multiprocessing starts a child with `python -c`.
+        script = process.script or pythons.get(process.parent, process).script
+        rank, world_size = process.place
+        with contextlib.suppress(OSError, psutil.Error):
+            if scope := scope_of(process):
+                described.append(
+                    RankProcess(
+                        node=node,
+                        pid=process.pid,
+                        start_ticks=process.start_ticks,
+                        scope=scope,
+                        names=naming.job_names(process, script),
+                        rendezvous=naming.rendezvous(process, node),
+                        restart=process.number("TORCHELASTIC_RESTART_COUNT") or 0,
+                        launcher=f"{node}/{process.parent}",
+                        rank=rank,
+                        world_size=world_size,
+                        script=script,
+                        cwd=process.cwd,
+                        visible_gpus=process.environment.get("CUDA_VISIBLE_DEVICES"),
+                        has_agent=process.has_agent,
+                        agent=process.agent,
+                    )
+                )
+    return described

@@ -1,0 +1,185 @@
+"""torch.profiler, cProfile and NVTX in one rank, through its agent."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Iterator
+
+from orch_agent.plan import Plan
+from orch_analysis import records
+from orch_storage.manifest import SamplerResult
+from orch_storage.spec import IN_PROCESS, SessionSpec
+from orch_workers.agent_link import AgentError, AgentLink, AgentStatus, CaptureProgress
+from orch_workers.samplers import agent_files
+from orch_workers.samplers.base import OK, Target, failed, partial, skipped
+from orch_workers.task import BusyError, StepWindow
+
+NO_AGENT = "the job has no agent"
+NO_STEPS = "the rank made no steps"
+
+_POLL_S = 0.25
+# The receipt needs a few steps after the capture, but the verdict cannot wait long for them.
+_STEPS_AFTER = 4
+_LONGEST_WAIT_AFTER_S = 5
+_ENOUGH_STEPS = 3
+
+
+class RankCapture:
+    """Unlike the other samplers it follows steps, so it is armed and then ends by itself."""
+
+    def __init__(self, spec: SessionSpec, target: Target) -> None:
+        self._spec, self._target = spec, target
+        self._profilers = tuple(name for name in spec.active_samplers if name in IN_PROCESS)
+        self._link: AgentLink | None = None
+        self._window: StepWindow | None = None
+        self._end_asked: tuple[str | None] | None = None
+        self.progress: CaptureProgress | None = None
+        self.problem: str | None = None
+        self.ended = threading.Event()
+
+    @property
+    def is_armed(self) -> bool:
+        return self._window is not None
+
+    def connect(self) -> None:
+        if self._target.process.has_agent:
+            with self._noting_failure():
+                self._link = AgentLink(self._target.process.pid)
+        status = self.status()
+        if status and status.busy and self._profilers:
+            raise BusyError(f"rank {self._target.record.rank} is in another capture")
+
+    def status(self, *, count_forwards: bool = False) -> AgentStatus | None:
+        with self._noting_failure():
+            if self._link and count_forwards and self._profilers:
+                self._link.count_forwards()
+            return self._link.status() if self._link else None
+        return None
+
+    def arm(self, window: StepWindow) -> bool:
+        """False if the window is too near. A rank that fails is left out and holds nobody up."""
+        offset = window.offsets.get(self._target.record.rank)
+        if self._link is not None and offset is not None:
+            with self._noting_failure():
+                if not self._link.arm(self._plan(window, offset)):
+                    return False
+                self._window = window
+        return True
+
+    def follow(self) -> None:
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def ask_to_end(self, reason: str | None) -> None:
+        self._end_asked = (reason,)
+
+    def collect(self) -> None:
+        """Fetches the files, once the window has closed, and the record of the steps around it."""
+        link, record = self._link, self._target.record
+        if link is None:
+            return
+        with self._noting_failure():
+            if self._window and self.progress and self.progress.state == "ended":
+                save = functools.partial(agent_files.save, self._target.folder, record.rank)
+                self.progress = link.collect(save, self._spec.max_disk_bytes, self._patience_s)
+                self._wait_for_steps_after(link)
+            record.agent = link.record()
+
+    def keep_alive(self) -> None:
+        """The agent drops a link that stays silent."""
+        if not self.is_armed:
+            self.status()
+
+    def close(self) -> None:
+        if self._link:
+            self._link.close()
+
+    def results(self) -> dict[str, SamplerResult]:
+        return {name: self._result(name) for name in self._profilers}
+
+    @property
+    def _patience_s(self) -> float:
+        """An agent cannot answer while its rank stops or writes a trace."""
+        return 15 + 5 * self._spec.max_pause_s
+
+    def _plan(self, window: StepWindow, offset: int) -> Plan:
+        spec = self._spec
+        return Plan(
+            first_step=window.first_step - offset,
+            step_offset=offset,
+            steps=window.steps,
+            duration_s=window.duration_s,
+            deadline_s=window.deadline_s,
+            warmup_steps=spec.warmup_steps,
+            profilers=self._profilers,
+            max_events=spec.max_events,
+            max_pause_s=spec.max_pause_s,
+            max_bytes=spec.max_disk_bytes,
+            shapes=spec.shapes,
+            stacks=spec.stacks,
+            memory=spec.memory,
+            flops=spec.flops,
+            modules=spec.modules,
+            per_range=spec.per_range,
+        )
+
+    def _follow(self) -> None:
+        assert self._link
+        assert self._window
+        step, stepped_s = None, time.monotonic()
+        with self._noting_failure():
+            while self.progress is None or self.progress.state != "ended":
+                if self._end_asked:
+                    self._link.end(*self._end_asked, self._patience_s)
+                self.progress = self._link.progress(_POLL_S, self._patience_s)
+                self._target.record.gpu_uuids = self.progress.gpu_uuids
+                if self.progress.step != step:
+                    step, stepped_s = self.progress.step, time.monotonic()
+                elif time.monotonic() - stepped_s > self._window.stall_s:
+                    raise AgentError(
+                        f"{NO_STEPS} for {self._window.stall_s:.0f} s: `orch hang` says why"
+                    )
+        self.ended.set()
+
+    def _wait_for_steps_after(self, link: AgentLink) -> None:
+        status = link.status()
+        goal, step_s = status.step + _STEPS_AFTER, status.step_s or _LONGEST_WAIT_AFTER_S
+        if 2 * step_s > _LONGEST_WAIT_AFTER_S:
+            return
+        deadline_s = time.monotonic() + min(_LONGEST_WAIT_AFTER_S, 2 * _STEPS_AFTER * step_s)
+        while link.status().step < goal and time.monotonic() < deadline_s:
+            time.sleep(min(max(step_s, 0.01), _POLL_S))
+
+    def _result(self, name: str) -> SamplerResult:
+        agent, process = self._target.record.agent, self._target.process
+        if not process.has_agent:
+            return skipped(NO_AGENT)
+        if name != "cprofile" and agent and agent.torch_version is None:
+            return skipped("the job does not use torch")
+        if self.progress and name in self.progress.failures:
+            return failed(self.progress.failures[name])
+        if not self._has_output(name):
+            early = agent and agent.ended_early
+            return failed(self.problem or (f"nothing was recorded: {early}" if early else NO_STEPS))
+        if agent is None:
+            return partial(self.problem or "the agent gave no record of its steps")
+        steps = (agent.end_step or 0) - (agent.first_step or 0)
+        chose_window = self._spec.steps or self._spec.duration_s
+        if agent.ended_early and (chose_window or steps < _ENOUGH_STEPS):
+            return partial(f"it ended after {steps} steps: {agent.ended_early}")
+        return OK
+
+    def _has_output(self, name: str) -> bool:
+        record = self._target.record
+        if name == "nvtx":
+            return bool(record.agent and record.agent.end_step is not None)
+        file = records.trace_name if name == "torch" else records.cprofile_name
+        return (self._target.folder / file(record.rank)).exists()
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except AgentError as error:
+            gone = not self._target.process.is_running()
+            self.problem = self.problem or ("the process exited" if gone else str(error))

@@ -1,0 +1,179 @@
+"""CPU, memory, disk and network for the node; CPU, run-queue wait and memory for each rank."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from orch_analysis import records
+from orch_analysis.records import BusyProcess
+from orch_storage.manifest import SamplerResult
+from orch_workers.discovery.process import LOADER_WORKER, OWN_PROCESS_VARIABLE
+from orch_workers.samplers.base import OK, Site, Target, partial
+from orch_workers.samplers.table import Rates, Reading, Table, Ticker
+
+_BUSIEST_KEPT = 8
+_BUSY_CORES = 0.05
+
+
+class SystemSampler:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self.table = Table(site.folder, records.SYSTEM_TABLE, site.spec.samples_per_point)
+        self._disks = {path.name for path in Path("/sys/block").glob("*") if _is_hardware(path)}
+
+    def start(self) -> None:
+        self._ranks = {
+            rank: _RankMeter(target, self._site.spec.samples_per_point)
+            for rank, target in self._site.targets.items()
+        }
+        self._cpu_before, self._began_s = _cpu_by_process(), time.monotonic()
+        self._rates = Rates(self._totals())
+        self._ticker = Ticker(self._site.spec.metrics_interval_s, self._sample)
+
+    def stop(self) -> dict[int, SamplerResult]:
+        self._ticker.stop()
+        self._site.record.busiest = self._busiest()
+        for table in (self.table, *(meter.table for meter in self._ranks.values())):
+            table.close()
+        return {
+            rank: partial("the process exited") if meter.exited else OK
+            for rank, meter in self._ranks.items()
+        }
+
+    def _sample(self, interval_ns: int) -> None:
+        rates = self._rates.update(self._totals(), interval_ns)
+        busy, idle = rates.pop("cpu_busy_s") or 0, rates.pop("cpu_idle_s") or 0
+        memory, disk = psutil.virtual_memory(), psutil.disk_usage("/")
+        levels = {
+            "cpu_pct": 100 * busy / (busy + idle) if busy + idle else None,
+            "memory_used_pct": memory.percent,
+            "memory_available_bytes": memory.available,
+            "disk_used_pct": disk.percent,
+        }
+        self.table.add(levels | rates, interval_ns)
+        for meter in self._ranks.values():
+            meter.sample(interval_ns)
+
+    def _totals(self) -> Reading:
+        cpu = psutil.cpu_times()
+        by_disk = psutil.disk_io_counters(perdisk=True, nowrap=False)
+        disks = [counters for name, counters in by_disk.items() if name in self._disks]
+        sent, received = _network_totals()
+        return {
+            "cpu_busy_s": cpu.user + cpu.nice + cpu.system + cpu.irq + cpu.softirq + cpu.steal,
+            "cpu_idle_s": cpu.idle + cpu.iowait,
+            "disk_iops": sum(d.read_count + d.write_count for d in disks) if disks else None,
+            "disk_read_bytes_per_s": sum(d.read_bytes for d in disks) if disks else None,
+            "disk_write_bytes_per_s": sum(d.write_bytes for d in disks) if disks else None,
+            "network_sent_bytes_per_s": sent,
+            "network_received_bytes_per_s": received,
+        }
+
+    def _busiest(self) -> list[BusyProcess]:
+        elapsed_s = time.monotonic() - self._began_s
+        cores = {
+            pid: (cpu_s - self._cpu_before.get(pid, 0)) / elapsed_s
+            for pid, cpu_s in _cpu_by_process().items()
+        }
+        busiest = []
+        for pid in sorted(cores, key=cores.__getitem__, reverse=True):
+            if cores[pid] < _BUSY_CORES or len(busiest) >= _BUSIEST_KEPT + len(self._ranks):
+                break
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                name = process.name().encode(errors="replace").decode()
+                owner, used = self._owner(process), round(cores[pid], 2)
+                busiest.append(BusyProcess(pid=pid, name=name, cpu_cores=used, owner=owner))
+        return busiest
+
+    def _owner(self, process: psutil.Process) -> Literal["job", "orch", "other"]:
+        pids = {target.process.pid for target in self._site.targets.values()}
+        if process.pid in pids or (process.name() == LOADER_WORKER and process.ppid() in pids):
+            return "job"
+        with contextlib.suppress(psutil.AccessDenied):
+            # Ray overwrites its workers' environment to give them a title.
+            if OWN_PROCESS_VARIABLE in process.environ() or process.pid == os.getpid():
+                return "orch"
+        return "other"
+
+
+class _RankMeter:
+    def __init__(self, target: Target, samples_per_point: int) -> None:
+        self.table = Table(target.folder, records.PROCESS_TABLE, samples_per_point)
+        self.exited = False
+        self._pid = pid = target.process.pid
+        agent = target.process.agent
+        thread = _host_thread_id(pid, agent.native_thread_id if agent else None)
+        self._schedstat = Path(f"/proc/{pid}/task/{thread}/schedstat")
+        self._rates = Rates({})
+        self._read(1)
+
+    def sample(self, interval_ns: int) -> None:
+        if reading := self._read(interval_ns):
+            self.table.add(reading, interval_ns)
+
+    def _read(self, interval_ns: int) -> Reading | None:
+        if self.exited:
+            return None
+        try:
+            process = psutil.Process(self._pid)
+            cpu, rss_bytes = process.cpu_times(), process.memory_info().rss
+        except psutil.Error:
+            rss_bytes = 0
+        # A zombie has no memory.
+        self.exited = not rss_bytes
+        if self.exited:
+            return None
+        totals = {"cpu_pct": 100 * (cpu.user + cpu.system), "runqueue_wait_pct": self._wait()}
+        return self._rates.update(totals, interval_ns) | {"rss_bytes": rss_bytes}
+
+    def _wait(self) -> float | None:
+        """In hundredths of a second, so that its rate is a percentage."""
+        try:
+            return int(self._schedstat.read_text().split()[1]) / 1e7
+        except (OSError, IndexError):
+            return None
+
+
+def _host_thread_id(pid: int, own_id: int | None) -> int:
+    """A thread in a container knows itself by another id than the host does."""
+    for status in Path(f"/proc/{pid}/task").glob("*/status") if own_id else ():
+        with contextlib.suppress(OSError):
+            for line in status.read_bytes().splitlines():
+                if line.startswith(b"NSpid:") and int(line.split()[-1]) == own_id:
+                    return int(status.parent.name)
+    return pid
+
+
+def _is_hardware(block_device: Path) -> bool:
+    """Partitions, RAID and LVM repeat the traffic of the disks under them."""
+    return (block_device / "device").exists()
+
+
+def _network_totals() -> tuple[int | None, int | None]:
+    """From process 1, since a worker in a pod shares the host's pids and not its network."""
+    sent = received = 0
+    try:
+        lines = Path("/proc/1/net/dev").read_text().splitlines()[2:]
+    except OSError:
+        return None, None
+    for line in lines:
+        name, _, counters = line.strip().partition(":")
+        # Loopback never leaves the node, and the others repeat what a real interface carries.
+        if not name.startswith(("lo", "veth", "cali", "lxc", "cni", "docker", "br-", "bond")):
+            received += int(counters.split()[0])
+            sent += int(counters.split()[8])
+    return sent, received
+
+
+def _cpu_by_process() -> dict[int, float]:
+    used = {}
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            times = psutil.Process(pid).cpu_times()
+            used[pid] = times.user + times.system
+    return used

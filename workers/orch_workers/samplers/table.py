@@ -1,0 +1,150 @@
+"""Readings over time, written in parts so that memory stays bounded however long they run."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import reduce
+from operator import or_
+from pathlib import Path
+from typing import Any
+
+from orch_analysis import records
+from orch_workers.spool import whole_file
+
+Reading = Mapping[str, float | None]
+
+BIT_MASK = "clock_events"
+_RECENT_POINTS = 600
+# Often enough to follow a session in the store, and seldom enough to keep its files few.
+_FIRST_FLUSH_S, _LONGEST_FLUSH_S = 5, 120
+
+
+class _Point:
+    """The mean, least and greatest of the samples so far."""
+
+    def __init__(self) -> None:
+        self.samples = 0
+        self.interval_ns = 0
+        self._readings: dict[str, list[tuple[float, int]]] = {}
+
+    def add(self, reading: Reading, interval_ns: int) -> None:
+        self.samples += 1
+        self.interval_ns += interval_ns
+        for name, value in reading.items():
+            values = self._readings.setdefault(name, [])
+            if value is not None:
+                values.append((value, max(1, interval_ns)))
+
+    def columns(self) -> dict[str, Any]:
+        row: dict[str, Any] = {"interval_ns": self.interval_ns}
+        for name, weighted in self._readings.items():
+            values = [value for value, _ in weighted]
+            if name == BIT_MASK:
+                row[name] = reduce(or_, map(int, values)) if values else None
+                continue
+            weight = sum(ns for _, ns in weighted)
+            row[name] = sum(value * ns for value, ns in weighted) / weight if values else None
+            row[f"{name}_min"] = min(values, default=None)
+            row[f"{name}_max"] = max(values, default=None)
+        return row
+
+
+class Table:
+    def __init__(self, folder: Path, name: str, samples_per_point: int) -> None:
+        self.recent: deque[dict[str, Any]] = deque(maxlen=_RECENT_POINTS)
+        self._folder, self._name, self._samples_per_point = folder, name, samples_per_point
+        self._points: dict[str | None, _Point] = {}
+        self._rows: list[dict[str, Any]] = []
+        self._parts = 0
+        self._began_s = self._flushed_s = time.monotonic()
+        self._last_ns = 0
+
+    def add(self, reading: Reading, interval_ns: int, uuid: str | None = None) -> None:
+        self._last_ns = time.time_ns()
+        point = self._points.setdefault(uuid, _Point())
+        point.add(reading, interval_ns)
+        if point.samples >= self._samples_per_point:
+            self._finish_point(uuid)
+        period_s = min(max(_FIRST_FLUSH_S, (self._flushed_s - self._began_s) / 4), _LONGEST_FLUSH_S)
+        if time.monotonic() - self._flushed_s >= period_s:
+            self._flush()
+
+    def close(self) -> None:
+        for uuid in list(self._points):
+            self._finish_point(uuid)
+        self._flush()
+
+    def _finish_point(self, uuid: str | None) -> None:
+        key = {} if uuid is None else {"uuid": uuid}
+        row = {"time_ns": self._last_ns, **key, **self._points.pop(uuid).columns()}
+        self._rows.append(row)
+        self.recent.append(row)
+
+    def _flush(self) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        self._flushed_s = time.monotonic()
+        if not self._rows:
+            return
+        kinds = {"time_ns": pa.int64(), "interval_ns": pa.int64(), BIT_MASK: pa.int64()}
+        kinds["uuid"] = pa.string()
+        schema = pa.schema(
+            [(name, kinds.get(name, pa.float64())) for name in self._rows[0]],
+            metadata={"schema_version": str(records.SCHEMA_VERSION)},
+        )
+        with whole_file(self._folder / records.table_part(self._name, self._parts)) as part:
+            pq.write_table(pa.Table.from_pylist(self._rows, schema), part)
+        self._rows, self._parts = [], self._parts + 1
+
+
+class Ticker:
+    """Calls `sample` with the nanoseconds since its last call, and once more when stopped."""
+
+    def __init__(self, interval_s: float, sample: Callable[[int], None]) -> None:
+        self._interval_s, self._sample = interval_s, sample
+        self._stopping = threading.Event()
+        self._error: Exception | None = None
+        self._thread = threading.Thread(target=self._run, name="orch-ticker", daemon=True)
+        self._thread.start()
+
+    def stop(self, timeout_s: float = 10) -> None:
+        """Raises what ended the sampling early, if anything did."""
+        self._stopping.set()
+        self._thread.join(timeout_s)
+        if self._thread.is_alive():
+            raise TimeoutError(f"a reading took over {timeout_s:.0f} s")
+        if self._error:
+            raise self._error
+
+    def _run(self) -> None:
+        last_ns, stopping = time.monotonic_ns(), False
+        try:
+            while not stopping:
+                due_s = self._interval_s - (time.monotonic_ns() - last_ns) / 1e9
+                stopping = self._stopping.wait(max(0, due_s))
+                # A rate over less than a few scheduler ticks is noise.
+                time.sleep(max(0, 0.05 - (time.monotonic_ns() - last_ns) / 1e9))
+                now_ns = time.monotonic_ns()
+                self._sample(now_ns - last_ns)
+                last_ns = now_ns
+        except Exception as error:
+            self._error = error
+
+
+class Rates:
+    """Turns running totals into changes per second."""
+
+    def __init__(self, totals: Reading) -> None:
+        self._last = totals
+
+    def update(self, totals: Reading, interval_ns: int) -> dict[str, float | None]:
+        """None where a total is missing or went down, as when a device is removed."""
+        last, self._last = self._last, totals
+        rates: dict[str, float | None] = dict.fromkeys(totals)
+        for name, total in totals.items():
+            before = last.get(name)
+            if total is not None and before is not None and total >= before:
+                rates[name] = (total - before) * 1e9 / interval_ns
+        return rates

@@ -1,0 +1,98 @@
+"""A node's worker. It knows nothing of Ray, which only carries calls to its methods."""
+
+import contextlib
+import os
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from orch_storage import leases
+from orch_storage.errors import StoreError
+from orch_storage.store import Store
+from orch_workers import discovery
+from orch_workers.agent_link import AgentStatus
+from orch_workers.discovery import RankProcess
+from orch_workers.session import NodeSession
+from orch_workers.spool import Spool
+from orch_workers.task import NodeProgress, NodeTask, StepWindow
+
+_RETRY_UPLOADS_EVERY_S = 5
+_FINISHED_SESSIONS_KEPT = 16
+
+
+class Worker:
+    def __init__(self, node: str, spool_root: str) -> None:
+        self._node = node
+        # Expanded here, since each node has its own home.
+        self._spool_root = Path(os.path.expandvars(spool_root)).expanduser()
+        self._sessions: dict[str, NodeSession] = {}
+        self._uploading = threading.Lock()
+        threading.Thread(target=self._keep_uploading, name="orch-uploads", daemon=True).start()
+
+    def ranks(self) -> list[RankProcess]:
+        return discovery.find_ranks(self._node)
+
+    def processes(self, pids: list[int], pattern: str | None) -> list[RankProcess]:
+        return discovery.find_processes(self._node, pids, pattern)
+
+    def prepare(self, task: NodeTask) -> None:
+        """Takes the task's ranks, or raises BusyError. It does not touch them yet."""
+        self.cancel(task.session_id)
+        finished = [key for key, s in list(self._sessions.items()) if s.finished.is_set()]
+        for key in finished[:-_FINISHED_SESSIONS_KEPT]:
+            self._sessions.pop(key, None)
+        self._sessions[task.session_id] = NodeSession(self._node, self._spool_root, task)
+
+    def agents(self, session_id: str, count_forwards: bool) -> dict[int, AgentStatus | None]:
+        return self._session(session_id).agents(count_forwards)
+
+    def start_samplers(self, session_id: str) -> None:
+        self._session(session_id).start_samplers()
+
+    def arm(self, session_id: str, window: StepWindow) -> bool:
+        return self._session(session_id).arm(window)
+
+    def open(self, session_id: str, limit_s: float) -> None:
+        self._session(session_id).open(limit_s)
+
+    def progress(self, session_id: str, wait_s: float) -> NodeProgress:
+        session = self._session(session_id)
+        session.finished.wait(wait_s)
+        return session.progress()
+
+    def recent_points(self, session_id: str) -> dict[str, list[dict[str, Any]]]:
+        return self._session(session_id).outside.recent_points()
+
+    def stop(self, session_id: str) -> None:
+        self._session(session_id).stop()
+
+    def cancel(self, session_id: str, timeout_s: float = 5) -> None:
+        if session := self._sessions.get(session_id):
+            session.cancel()
+            session.finished.wait(timeout_s)
+
+    def unfinished(self) -> list[str]:
+        """The sessions that this node is still recording, or has yet to upload."""
+        self.upload_spooled()
+        running = [key for key, s in list(self._sessions.items()) if not s.finished.is_set()]
+        return running + Spool.session_ids(self._spool_root)
+
+    def upload_spooled(self) -> None:
+        """Sends what an outage or a dead worker left behind, and has its session merged again."""
+        with self._uploading:
+            for spool in Spool.abandoned(self._spool_root):
+                with contextlib.closing(spool), contextlib.suppress(StoreError, OSError):
+                    spool.upload()
+                    leases.hold(Store(spool.destination.store_url), spool.destination.prefix, None)
+                    spool.remove()
+
+    def _keep_uploading(self) -> None:
+        while True:
+            self.upload_spooled()
+            time.sleep(_RETRY_UPLOADS_EVERY_S)
+
+    def _session(self, session_id: str) -> NodeSession:
+        if session_id not in self._sessions:
+            raise LookupError(f"the worker on {self._node} was restarted")
+        return self._sessions[session_id]
