@@ -25,6 +25,7 @@ class Operations(Struct, kw_only=True):
     step: Ints
     start_ns: Ints
     end_ns: Ints
+    queued_ns: Ints
     blocked_ns: Ints
     size_bytes: Ints
     match: Ints
@@ -48,14 +49,16 @@ class Operations(Struct, kw_only=True):
 def gather(digests: Sequence[RankDigest], alignment: Alignment) -> Operations:
     """`digests` are in order of rank."""
     channels: dict[Channel, int] = {}
-    parts: list[tuple[Ints, ...]] = [(np.zeros(0, dtype=np.int64),) * 7]
+    parts: list[tuple[Ints, ...]] = [(np.zeros(0, dtype=np.int64),) * 8]
     for rank, comms, step in _aligned(digests, alignment):
         renamed = np.array([channels.setdefault(c, len(channels)) for c in comms.channels])
-        times = comms.start_ns, comms.end_ns, comms.blocked_ns
+        times = comms.start_ns, comms.end_ns, comms.queued_ns, comms.blocked_ns
         parts.append(
             (renamed[comms.channel], np.full(len(step), rank), step, *times, comms.size_bytes)
         )
-    channel, ranks, step, start, end, blocked, size = map(np.concatenate, zip(*parts, strict=True))
+    channel, ranks, step, start, end, queued, blocked, size = map(
+        np.concatenate, zip(*parts, strict=True)
+    )
     return Operations(
         channels=list(channels),
         channel=channel,
@@ -63,6 +66,7 @@ def gather(digests: Sequence[RankDigest], alignment: Alignment) -> Operations:
         step=step,
         start_ns=start,
         end_ns=end,
+        queued_ns=queued,
         blocked_ns=blocked,
         size_bytes=size,
         match=np.full_like(ranks, UNMATCHED),

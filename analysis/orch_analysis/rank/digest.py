@@ -16,7 +16,7 @@ from orch_analysis.stacks.model import StackDigest
 from orch_analysis.summary import GpuIdle, GpuTime, NamedRange
 
 # Raise this whenever a field or its meaning changes.
-DIGEST_VERSION = 1
+DIGEST_VERSION = 2
 _HEADER = f"orch-digest {DIGEST_VERSION}\n".encode()
 
 
@@ -70,6 +70,8 @@ class Comms(Struct, kw_only=True):
     """Index into `Steps.numbers`: 0 in a trace without steps, else -1 outside them."""
     start_ns: Ints
     duration_ns: Ints
+    queued_ns: Ints
+    """For how long before its start the rank's own part was ready."""
     blocked_ns: Ints
     """For how long before its end the rank stood still for it; -1 if other work hid its end."""
     size_bytes: Ints

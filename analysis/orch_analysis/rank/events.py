@@ -78,6 +78,8 @@ class Events:
         self._tags[kernels] = kernel_tags[trace.name[kernels]]
         self._tagged = np.flatnonzero(self._tags)
         self.compute = kernels[self._tags[kernels] == 0]
+        self.work = self.gpu[self._tags[self.gpu] == 0]
+        """All that the GPU does but communicate."""
 
     def _names_in(self, rows: Ints) -> list[int]:
         return np.flatnonzero(np.bincount(self.trace.name[rows])).tolist()
@@ -124,6 +126,11 @@ class Events:
         launch = np.full(len(self.trace), ABSENT)
         launch[self.gpu] = look_up(self.of_kind(Kind.RUNTIME), self.trace.correlation, self.gpu)
         return launch
+
+    def launched_ns(self, gpu_rows: Ints) -> Ints:
+        """When each was launched, or else when it started."""
+        launch, start = self.launch[gpu_rows], self.start[gpu_rows]
+        return np.where(launch != ABSENT, np.minimum(self.start[launch], start), start)
 
 
 def look_up(candidates: Ints, key: Ints, rows: Ints) -> Ints:

@@ -93,11 +93,11 @@ def device_timeline(events: Events, work: Timeline, host: Timeline, blocked: Spa
 
     `work` is the host's timeline without its pauses and waits, which launch nothing.
     """
-    rows = events.gpu[~events.has(events.gpu, Tag.COMM_KERNEL)]
+    rows = events.work
     if not len(rows):
         return host
     start, end, launch = events.start[rows], events.end[rows], events.launch[rows]
-    launched_ns = np.where(launch != ABSENT, np.minimum(events.start[launch], start), start)
+    launched_ns = events.launched_ns(rows)
     phase = phase_at(work, launched_ns)
     # With no launch in the trace, a kernel's neighbour is a better guide than the host.
     known = np.maximum.accumulate(np.where(launch != ABSENT, np.arange(len(rows)), -1))

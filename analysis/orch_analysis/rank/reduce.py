@@ -8,7 +8,7 @@ from orch_analysis.rank import gpu, operators, phases
 from orch_analysis.rank import steps as stepping
 from orch_analysis.rank.comms import blocked_spans, find_comms
 from orch_analysis.rank.digest import Comms, Phase, RankDigest, Steps, Timeline
-from orch_analysis.rank.events import Events, Tag
+from orch_analysis.rank.events import Events
 from orch_analysis.records import AgentRecord, Pause
 from orch_analysis.spans import Spans
 from orch_analysis.trace.model import Trace
@@ -24,10 +24,7 @@ def add_trace(digest: RankDigest, trace: Trace, agent: AgentRecord | None = None
     events = Events(trace)
     digest.gpu, digest.gpu_idle = gpu.gpu_time(events), gpu.gpu_idle(events)
     digest.peak_memory_bytes = gpu.peak_memory_bytes(trace.memory)
-    tree = operators.CallTree(events)
-    digest.operators = operators.top_operators(tree, MAX_TABLE_ROWS)
-    digest.kernels = operators.top_kernels(events, MAX_TABLE_ROWS)
-    digest.launched_ns = operators.top_launchers(tree, MAX_TABLE_ROWS)
+    _add_tables(digest, events)
     if not len(trace) or not trace.duration_ns.any():
         return
 
@@ -45,6 +42,13 @@ def add_trace(digest: RankDigest, trace: Trace, agent: AgentRecord | None = None
         _split(events, steps, timeline)
         digest.steps = steps
     _keep_detail(digest, timeline, comms)
+
+
+def _add_tables(digest: RankDigest, events: Events) -> None:
+    tree = operators.CallTree(events)
+    digest.operators = operators.top_operators(tree, MAX_TABLE_ROWS)
+    digest.kernels = operators.top_kernels(events, MAX_TABLE_ROWS)
+    digest.launched_ns = operators.top_launchers(tree, MAX_TABLE_ROWS)
 
 
 def _steps(events: Events, digest: RankDigest) -> Steps | None:
@@ -73,8 +77,7 @@ def _split(events: Events, steps: Steps, timeline: Timeline) -> None:
     in_operators = events.spans(events.on_training_thread(events.operators))
     steps.operator_ns = phases.time_by_phase(timeline, steps, in_operators)[:, Phase.PYTHON]
     if len(events.gpu):
-        working = events.spans(events.gpu[~events.has(events.gpu, Tag.COMM_KERNEL)])
-        steps.device_ns = phases.time_by_phase(timeline, steps, working)
+        steps.device_ns = phases.time_by_phase(timeline, steps, events.spans(events.work))
 
 
 def _keep_detail(digest: RankDigest, timeline: Timeline, comms: Comms | None) -> None:

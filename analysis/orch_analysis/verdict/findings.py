@@ -89,7 +89,9 @@ def _priced(view: Comparison, suspects: Sequence[Suspect]) -> Iterable[Finding]:
             cost_ms=round(cost_ms, 2),
             ranks=view.ranks(suspect.excess.culprits),
             location=suspect.location,
-            predicted_step_ms=round(predicted_step_ms(view, saving_ms), 2) if can_predict else None,
+            predicted_step_ms=round(predicted_step_ms(view, now_ms, saving_ms), 2)
+            if can_predict
+            else None,
             title=suspect.title,
             evidence=evidence,
             advice=suspect.advice,

@@ -34,8 +34,8 @@ def unprofiled_step_ms(view: Comparison) -> float | None:
     return float(np.median(means)) if means else None
 
 
-def predicted_step_ms(view: Comparison, saving_ms: float) -> float:
+def predicted_step_ms(view: Comparison, profiled_ms: float, saving_ms: float) -> float:
     """A trace alone does not tell what its profiler cost, so there that cost stays in."""
-    now_ms = unprofiled_step_ms(view) or view.step_ms
+    now_ms = unprofiled_step_ms(view) or profiled_ms
     # The profiler's cost lies in the work that remains, and is no more than half of that.
-    return max(now_ms - saving_ms, (view.step_ms - saving_ms) * min(now_ms / view.step_ms, 1) / 2)
+    return max(now_ms - saving_ms, (profiled_ms - saving_ms) * min(now_ms / profiled_ms, 1) / 2)

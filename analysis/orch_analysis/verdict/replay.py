@@ -18,6 +18,7 @@ from orch_analysis.verdict.comparison import WORK, Comparison, total
 
 # A larger job replays fewer steps, and always at least one.
 MAX_OPERATIONS = 100_000
+_BACK_TO_BACK_NS = 50_000
 _NONE = -1
 _ISSUE, _END, _BLOCK = range(3)
 
@@ -77,6 +78,9 @@ class Replay:
         since = np.where(on_host_p2p, np.maximum(since, end - table.blocked_ns[rows]), since)
         previous = np.where(on_host_p2p, _NONE, self._previous_in_group(end))
         since = np.where(previous != _NONE, np.maximum(since, end[previous]), since)
+        # One that started as its predecessor ended could have started as soon as it was ready.
+        in_queue = (previous != _NONE) & (start - end[previous] < _BACK_TO_BACK_NS)
+        self._issue_ns = start - table.queued_ns[rows] * in_queue
         self._match, self._sizes = match.tolist(), sizes.tolist()
         self._awaits_all, self._previous = awaits_all.tolist(), previous.tolist()
         self._transfer_ns = (end - since).clip(min=0).tolist()
@@ -105,14 +109,13 @@ class Replay:
         span = table.rows_of(digest.rank)
         own = np.arange(*np.searchsorted(self._rows, [span.start, span.stop]))
         rows = self._rows[own]
-        start, end = (
-            t[rows] + table.offset_ns.get(digest.rank, 0) for t in (table.start_ns, table.end_ns)
-        )
+        times = np.append(self._issue_ns[own], table.end_ns[rows])
+        times += table.offset_ns.get(digest.rank, 0)
         blocked = table.blocked_ns[rows]
-        order = np.argsort(np.append(start, end), kind="stable")
+        order = np.argsort(times, kind="stable")
         what = np.append(np.full(len(own), _ISSUE), np.where(blocked >= 0, _BLOCK, _END))
         events = list(zip(np.tile(own, 2)[order].tolist(), what[order].tolist(), strict=True))
-        return _Script(edges, columns[row], phase, np.append(start, end)[order], events)
+        return _Script(edges, columns[row], phase, times[order], events)
 
     def _work(self, position: int, scale: Floats) -> list[float]:
         """The rank's own work before each of its events, and after the last."""

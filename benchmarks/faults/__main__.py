@@ -1,0 +1,66 @@
+"""Runs the fault benchmark, prints its table, and fails if a target is missed."""
+
+import argparse
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import orch
+from benchmarks.faults import scenario
+from benchmarks.faults.run import run
+from benchmarks.faults.score import Result, missed_targets, table
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.faults", description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--faulty", type=int, default=65, help="how many jobs with faults")
+    parser.add_argument("--healthy", type=int, default=30, help="how many without")
+    parser.add_argument(
+        "--keep", type=Path, help="keep sessions here; runs already there are reused"
+    )
+    parser.add_argument(
+        "--merge-again",
+        action="store_true",
+        help="run no job: diagnose the kept sessions again with the present code",
+    )
+    return parser.parse_args()
+
+
+def run_all(options: argparse.Namespace, root: Path) -> list[Result]:
+    scenarios = {
+        f"{options.seed}-{kind}-{index:03d}": one
+        for kind, make in (("faulty", scenario.faulty), ("healthy", scenario.healthy))
+        for index, one in enumerate(make(options.seed, getattr(options, kind)))
+    }
+    results = []
+    with orch.Client(store=str(root / "store")) as client:
+        for name, one in scenarios.items():
+            if not (root / name / "summary.json").exists():
+                shutil.rmtree(root / name, ignore_errors=True)
+                run(client, one, root / name)
+            results.append(Result.load(root / name))
+            print(results[-1].line(), flush=True)
+    return results
+
+
+def main() -> int:
+    options = parse()
+    if options.merge_again:
+        kept = sorted(options.keep.glob("*/summary.json")) if options.keep else []
+        if not kept:
+            sys.exit("--merge-again needs --keep, with a folder of kept runs.")
+        results = [Result.load(path.parent, merge_again=True) for path in kept]
+        print(*(result.line() for result in results), sep="\n")
+    else:
+        with tempfile.TemporaryDirectory(prefix="orch-faults-") as scratch:
+            results = run_all(options, (options.keep or Path(scratch)).resolve())
+    print(f"\n{table(results)}\n")
+    missed = missed_targets(results)
+    print(f"Missed: {', '.join(missed)}." if missed else "Every target is met.")
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

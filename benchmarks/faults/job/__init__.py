@@ -1,0 +1,1 @@
+"""The training job that the benchmark profiles. It never imports orch."""

@@ -1,0 +1,28 @@
+import msgspec
+
+from orch_analysis.rank import reduce
+from orch_analysis.session import decode_digest, encode_digest, merge
+from tests.support.synthetic import SyntheticJob, slow
+
+
+def test_stored_digests_merge_to_the_same_summary():
+    digests = SyntheticJob(host_ms={"data": slow(1, {1: 80})}).digests()
+    stored = [decode_digest(encode_digest(digest)) for digest in digests]
+    assert msgspec.json.encode(merge(stored)) == msgspec.json.encode(merge(digests))
+
+
+def test_another_version_or_a_damaged_digest_is_none():
+    data = encode_digest(SyntheticJob(ranks=1).digests()[0])
+    assert decode_digest(data.replace(b"digest ", b"digest 9", 1)) is None
+    assert decode_digest(data[:-20]) is None
+    assert decode_digest(b"") is None
+
+
+def test_a_long_trace_keeps_its_first_collectives_and_its_verdict(monkeypatch):
+    monkeypatch.setattr(reduce, "MAX_COMMS", 18)
+    digests = SyntheticJob(host_ms={"data": slow(1, {1: 80})}, synchronise=True).digests()
+    summary = merge(digests)
+    assert len(digests[0].comms.step) == 16
+    assert "first 4 of 8 steps" in summary.warnings[0]
+    assert (len(summary.ranks[0].steps), summary.ranks[0].step_waits_ms) == (8, None)
+    assert [(f.cause, f.ranks) for f in summary.findings] == [("data_loading", [1])]

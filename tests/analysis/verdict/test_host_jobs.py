@@ -1,0 +1,86 @@
+"""Verdicts on simulated gloo jobs, whose right answers are exact."""
+
+import pytest
+
+from orch_analysis.session import merge
+from tests.support.synthetic_gloo import data_parallel, digests, pipeline
+
+HEALTHY_MS = 41.5
+
+
+def summary_of(ranks, extra):
+    return merge(digests(ranks, data_parallel(ranks, extra), steps=12))
+
+
+def verdict(summary):
+    return [(finding.cause, finding.ranks) for finding in summary.findings]
+
+
+def test_healthy():
+    summary = summary_of(4, lambda rank, step: {})
+    assert (summary.step_ms, summary.findings) == (HEALTHY_MS, [])
+
+
+@pytest.mark.parametrize("culprits", [[0], [1, 3], [0, 1, 2]])
+@pytest.mark.parametrize("phase", ["python", "forward", "backward", "optimizer"])
+def test_any_minority_or_majority_is_found(phase, culprits):
+    summary = summary_of(4, lambda rank, step: {phase: 9 * (rank in culprits)})
+    assert verdict(summary) == [(phase, culprits)]
+    assert summary.findings[0].cost_ms == pytest.approx(9, abs=0.1)
+    assert summary.findings[0].predicted_step_ms == pytest.approx(HEALTHY_MS, abs=0.8)
+
+
+def test_input_bound_with_no_straggler():
+    assert verdict(summary_of(3, lambda rank, step: {"data": 9})) == [("data_loading", [0, 1, 2])]
+
+
+def test_loaders_that_stall_in_turn_are_all_slow():
+    summary = summary_of(2, lambda rank, step: {"data": 30 * ((rank + step) % 2)})
+    assert verdict(summary) == [("data_loading", [0, 1])]
+
+
+def test_a_fault_in_every_third_step():
+    summary = summary_of(4, lambda rank, step: {"python": 30 * (rank == 2 and step % 3 == 0)})
+    assert verdict(summary) == [("python", [2])]
+    assert summary.findings[0].cost_ms == pytest.approx(10, abs=0.1)
+
+
+def test_a_single_stall_is_noise():
+    assert (
+        verdict(summary_of(4, lambda rank, step: {"data": 300 * (rank == 2 and step == 5)})) == []
+    )
+
+
+def test_a_second_bottleneck_limits_the_saving():
+    summary = summary_of(
+        4, lambda rank, step: {"data": 40 * (rank == 1), "forward": 25 * (rank == 3)}
+    )
+    assert verdict(summary) == [("data_loading", [1]), ("forward", [3])]
+    assert [round(f.cost_ms) for f in summary.findings] == [40, 25]
+    assert [round(f.predicted_step_ms - HEALTHY_MS) for f in summary.findings] == [25, 40]
+
+
+@pytest.mark.parametrize(("stages", "heavy"), [(2, 0), (3, 1), (4, 3)])
+def test_a_heavy_stage(stages, heavy):
+    balanced = merge(digests(stages, pipeline(stages)))
+    assert verdict(balanced) == []
+    summary = merge(digests(stages, pipeline(stages, lambda rank: 1 + (rank == heavy))))
+    assert verdict(summary) == [("stage_imbalance", [heavy])]
+    assert summary.findings[0].predicted_step_ms == pytest.approx(balanced.step_ms, rel=0.05)
+
+
+@pytest.mark.parametrize(("heavy", "cause"), [([2, 3], "stage_imbalance"), ([3], "work_imbalance")])
+def test_a_stage_is_told_from_one_of_its_replicas(heavy, cause):
+    program = pipeline(3, lambda rank: 1 + (rank in heavy), replicas=2)
+    summary = merge(digests(6, program, groups=[range(6), (0, 1), (2, 3), (4, 5)]))
+    assert verdict(summary) == [(cause, heavy)]
+    assert summary.warnings == []
+
+
+def test_ranks_that_cannot_be_aligned_are_not_blamed():
+    found = digests(2, data_parallel(2, lambda rank, step: {"data": 40 * rank}))
+    found[1].steps.numbers = [number + 100 for number in found[1].steps.numbers]
+    summary = merge(found)
+    assert summary.findings == []
+    assert "cannot be aligned" in summary.warnings[0]
+    assert [rank.wait_ms for rank in summary.ranks] == [None, None]
