@@ -140,7 +140,8 @@ class RankState:
     def _cannot_be_back(self, threads: list[ThreadLook]) -> bool:
         """With no step count, a thread that has woken may be on the same line a step later."""
         counts_steps = any(look.step is not None for look in self.looks)
-        return counts_steps or len({thread.wakeups for thread in threads}) == 1
+        wakeups = [thread.wakeups for thread in threads if thread.wakeups is not None]
+        return counts_steps or (len(wakeups) > 1 and wakeups[0] == wakeups[-1])
 
     @cached_property
     def _recorders(self) -> list[Recorder]:

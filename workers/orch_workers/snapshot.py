@@ -1,0 +1,209 @@
+"""Looks at ranks that may be hung. It never pauses one, and needs nothing of a stuck thread."""
+
+import contextlib
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from pathlib import Path
+
+import msgspec
+import psutil
+from msgspec import Struct
+
+from orch_analysis.errors import InputError
+from orch_analysis.hang.model import RankLook, ThreadLook
+from orch_analysis.hang.recorder import read_recorder
+from orch_analysis.stacks.code import activity_of, loader_part, training_thread_score
+from orch_analysis.stacks.model import Frame, Stack
+from orch_storage import layout
+from orch_storage.manifest import Artifact
+from orch_storage.store import Store
+from orch_workers.agent_link import AgentError, AgentLink, AgentStatus
+from orch_workers.discovery import RankProcess
+from orch_workers.samplers import pyspy
+
+_RANKS_AT_ONCE = 16
+_MAX_LOADERS = 16
+_MAX_FRAMES = 256
+_SPY_TIMEOUT_S = 5
+_SPY_ATTEMPTS = 3
+_AGENT_TIMEOUT_S = 2
+# Dumping the recorder can hold a rank up for tens of milliseconds, so one that has just made a
+# step is spared.
+_RECENT_STEP_S = 1
+
+
+class _SpyFrame(Struct):
+    name: str
+    filename: str
+    line: int | None
+
+
+class _Thread(Struct):
+    """As `py-spy dump --json` writes it."""
+
+    thread_id: int
+    thread_name: str | None
+    frames: list[_SpyFrame]
+    """Innermost first."""
+    os_thread_id: int | None = None
+    owns_gil: bool = False
+
+    @property
+    def stack(self) -> Stack:
+        frames = reversed(self.frames[:_MAX_FRAMES])
+        return tuple(Frame(frame.name, frame.filename, frame.line or None) for frame in frames)
+
+
+def look(ranks: dict[int, RankProcess]) -> list[RankLook]:
+    with ThreadPoolExecutor(_RANKS_AT_ONCE) as pool:
+        return list(pool.map(_look_at, ranks, ranks.values()))
+
+
+def save_dumps(ranks: dict[int, RankProcess], store_url: str, prefix: str) -> list[Artifact]:
+    """Uploads the raw dumps of the ranks whose agents answer, for PyTorch's own tools."""
+    store = Store(store_url)
+
+    def save(rank: int, process: RankProcess) -> list[Artifact]:
+        artifacts = []
+        with contextlib.suppress(AgentError), AgentLink(process.pid, _AGENT_TIMEOUT_S) as link:
+            for number, dump in enumerate(link.flight_recorder()[:2]):
+                key = f"{layout.rank_folder(rank)}/flight-recorder-{number}-rank-{rank}"
+                store.write(f"{prefix}/{key}", dump)
+                artifacts.append(Artifact.of_bytes(key, dump))
+        return artifacts
+
+    with ThreadPoolExecutor(_RANKS_AT_ONCE) as pool:
+        return [artifact for saved in pool.map(save, ranks, ranks.values()) for artifact in saved]
+
+
+def _look_at(rank: int, process: RankProcess) -> RankLook:
+    pid = process.pid
+    seen = RankLook(rank=rank, node=process.node, pid=pid, time_ns=time.time_ns())
+    if not process.is_running():
+        seen.state = "dead"
+        return seen
+    if _is_stopped(pid):
+        seen.state = "stopped"
+    # Before the agent is asked, since its thread takes the GIL to answer.
+    threads = _spy(pid, seen.problems)
+    status = _ask_agent(seen, threads) if process.has_agent else None
+    if thread := _training_thread(threads, status or process.agent, seen.agent == "silent"):
+        known = status and status.thread_id == thread.thread_id and status.native_thread_id
+        seen.thread = _thread_look(pid, thread, thread.stack, known or None)
+        if activity_of(thread.stack) == "data_loading":
+            seen.loaders = _loader_looks(pid)
+    return seen
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    except psutil.Error:
+        return False
+
+
+def _spy(pid: int, problems: list[str]) -> list[_Thread]:
+    """A running thread can change its stack under py-spy, which then fails: so try again."""
+    try:
+        command = [pyspy.executable(), "dump", "--pid", str(pid)]
+        for _ in range(_SPY_ATTEMPTS):
+            done = subprocess.run(
+                [*command, "--nonblocking", "--json", "--full-filenames"],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_SPY_TIMEOUT_S,
+            )
+            if done.returncode == 0:
+                return msgspec.json.decode(done.stdout, type=list[_Thread])
+        problems.append(pyspy.explain(done.stderr))
+    except subprocess.TimeoutExpired:
+        problems.append(f"py-spy did not answer in {_SPY_TIMEOUT_S} s")
+    except (OSError, msgspec.DecodeError) as error:
+        problems.append(f"py-spy failed: {error}")
+    return []
+
+
+def _ask_agent(seen: RankLook, threads: list[_Thread]) -> AgentStatus | None:
+    """Adds what the agent knows to `seen`, and its stacks to `threads` if py-spy gave none."""
+    seen.agent = "silent"
+    if seen.state == "stopped" or seen.pid is None:
+        return None
+    status = None
+    try:
+        with AgentLink(seen.pid, _AGENT_TIMEOUT_S) as link:
+            status = link.status()
+            seen.agent, seen.step = "answers", status.step or None
+            # The first step holds start-up and compilation, which say nothing about the pace.
+            times_ns = [boundary.time_ns for boundary in status.boundaries if boundary.step > 0]
+            seen.longest_step_ns = max((b - a for a, b in pairwise(times_ns)), default=None)
+            if not threads:
+                threads += _agent_threads(link)
+            if status.since_step_s is None or status.since_step_s > _RECENT_STEP_S:
+                _add_recorder(seen, link.flight_recorder(), status)
+    except (AgentError, InputError) as error:
+        seen.problems.append(str(error))
+    return status
+
+
+def _agent_threads(link: AgentLink) -> list[_Thread]:
+    return [
+        _Thread(
+            thread.thread_id,
+            thread.name,
+            [_SpyFrame(f.function, f.file, f.line) for f in reversed(thread.frames)],
+        )
+        for thread in link.stacks()
+    ]
+
+
+def _add_recorder(seen: RankLook, dumps: list[bytes], status: AgentStatus) -> None:
+    recorder = read_recorder(dumps, f"Rank {seen.rank}'s answer")
+    # A recorder that is turned off is empty, and must not pass for a rank with nothing to do.
+    if recorder.newest_ns:
+        for name, group in recorder.groups.items():
+            group.ranks = group.ranks or status.groups.get(name, [])
+        seen.recorder = recorder
+
+
+def _training_thread(
+    threads: list[_Thread], status: AgentStatus | None, is_silent: bool
+) -> _Thread | None:
+    """Or, where the agent is silent, the thread that keeps the GIL from all the others."""
+    return max(
+        (thread for thread in threads if thread.frames),
+        key=lambda thread: (
+            is_silent and thread.owns_gil,
+            status is not None and thread.thread_id == status.thread_id,
+            training_thread_score(thread.thread_name or "", thread.stack),
+        ),
+        default=None,
+    )
+
+
+def _loader_looks(pid: int) -> list[ThreadLook]:
+    return [
+        _thread_look(loader, thread, part, loader)
+        for loader in sorted(pyspy.loader_pids(pid))[:_MAX_LOADERS]
+        for thread in _spy(loader, [])
+        if (part := loader_part(thread.stack))
+    ]
+
+
+def _thread_look(pid: int, thread: _Thread, stack: Stack, native_id: int | None) -> ThreadLook:
+    seen = ThreadLook(stack=stack, holds_gil=thread.owns_gil)
+    task_id = pid if thread.thread_name == "MainThread" else native_id or thread.os_thread_id
+    with contextlib.suppress(OSError, KeyError, ValueError):
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            lines = (task / "status").read_bytes().splitlines()
+            status = {name: value.split() for name, _, value in (x.partition(b":") for x in lines)}
+            # In a container, a thread has another id inside than we see.
+            if task_id in (int(task.name), int(status.get(b"NSpid", [b"0"])[-1])):
+                seen.wakeups = int(status[b"voluntary_ctxt_switches"][0])
+                seen.cpu_ns = int((task / "schedstat").read_text().partition(" ")[0])
+                seen.kernel_wait = (task / "wchan").read_text()
+                break
+    return seen
