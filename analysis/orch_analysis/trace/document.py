@@ -26,7 +26,9 @@ BLOCK_BYTES = 128 * 1024  # A block and its decoded events stay in the CPU's cac
 _GUESSES = 2
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*+:\s*+\[')
 _SEPARATOR = re.compile(rb"[\s,]*+")
-_BETWEEN_EVENTS = re.compile(rb'}\s*+,\s*+{(?=\s*+"[\w ]++"\s*+:)')
+_BETWEEN_EVENTS = re.compile(rb'}[\s,]*+{(?=\s*+(?:}|"[^"]*+"\s*+:))')
+_LAST_EVENT_END = re.compile(rb"}[\s,]*+(?:]|\Z)")
+_TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
 _VALUE = msgspec.json.Decoder(msgspec.Raw)
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _TRACE_HINT = "orch reads the Chrome trace files that torch.profiler exports."
@@ -46,17 +48,14 @@ class Document:
 
     def batches(self, decode: Callable[[bytes], list[T]]) -> Iterator[list[T]]:
         """`decode` takes a JSON array of events and raises DecodeError if it is malformed."""
-        try:
-            self._read_head()
-            while not self._array_closed:
-                self._read_more()
-                yield self._whole_block(decode) or decode(self._event_by_event())
-                if self._exhausted and not self._array_closed:
-                    self.notes.cut_off = True
-                    return
-            self._read_tail()
-        except RecursionError:
-            raise limits.too_deep() from None
+        self._read_head()
+        while not self._array_closed:
+            self._read_more()
+            yield self._whole_block(decode) or decode(self._event_by_event())
+            if self._exhausted and not self._array_closed:
+                self.notes.cut_off = True
+                return
+        self._read_tail()
 
     def _read_more(self, at_least_bytes: int = 1) -> None:
         parts = [self._text]
@@ -174,28 +173,22 @@ class Document:
             raise limits.too_large(
                 "one event", limits.MAX_EVENT_BYTES, "Record without shapes or stacks."
             )
-        self._read_more(min(len(self._text), room))
+        self._read_more(min(8 * len(self._text), room))
         return self._event_by_event()
 
     def _next_event(self, start: int) -> tuple[bytes | None, int]:
         """The event at `start` as valid JSON, or None if it is beyond repair, and its end."""
         text = self._text
-        boundary = _BETWEEN_EVENTS.search(text, start)
-        end = boundary.start() + 1 if boundary else len(text)
-        try:
-            _VALUE.decode(text[start:end])
+        end = _end_if_valid(text, start)
+        if end and (_BETWEEN_EVENTS.match(text, end - 1) or _LAST_EVENT_END.match(text, end - 1)):
             return text[start:end], end
-        except msgspec.DecodeError as error:
-            # Repairing a valid event that is merely unfinished could invent an end for it.
-            if "truncated" in str(error) and _is_unfinished(text[start:]):
-                raise IncompleteError from None
         repairer = Repairer(text, start)
         try:
             event = repairer.event() if text.startswith(b"{", start) else None
         except UnreadableError:
             event = None
         except IncompleteError:
-            if not (self._exhausted and boundary):
+            if not self._exhausted:
                 raise
             event = None
         if not self._exhausted and len(text) - repairer.position < LOOKAHEAD_BYTES:
@@ -223,12 +216,17 @@ def _skip_separator(text: bytes, position: int) -> int:
     return match.end() if match else position
 
 
-def _is_unfinished(text: bytes) -> bool:
+def _end_if_valid(text: bytes, start: int) -> int | None:
+    """msgspec tells where a value ends, and that it is unfinished, only in its error's text."""
     try:
-        _VALUE.decode(text)
+        _VALUE.decode(memoryview(text)[start:])
     except msgspec.DecodeError as error:
-        return "truncated" in str(error)
-    return False
+        # Repairing a valid event that is merely unfinished could invent an end for it.
+        if "truncated" in str(error):
+            raise IncompleteError from None
+        trailing = _TRAILING.search(str(error))
+        return text.rfind(b"}", start, start + int(trailing[1]) - 1) + 1 if trailing else None
+    return text.rfind(b"}", start) + 1
 
 
 def _boundaries_from_end(text: bytes) -> Iterator[tuple[int, int]]:

@@ -9,6 +9,7 @@ MAX_METADATA_BYTES = 64 * MIB
 MAX_TRACE_BYTES = 32 * 1024 * MIB
 MAX_DEPTH = 200
 MAX_UNREADABLE_EVENTS = 1000
+MAX_REPAIRED_VALUES = 300_000  # In one event, or in the metadata: about a second's work.
 
 # Traces shrink 10 to 30 times under gzip, and a decompression bomb about 1,000 times.
 MAX_EXPANSION = 500

@@ -79,5 +79,7 @@ def _document(source: Source, name: str | None, block_bytes: int) -> Iterator[Do
             yield Document(source, block_bytes)
     except InputError as error:
         raise type(error)(f"{label}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{label}: {limits.too_deep()}") from None
     except OSError as error:
         raise InputError(f"{label}: it cannot be read ({error.strerror or error}).") from None

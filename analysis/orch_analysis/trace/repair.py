@@ -54,6 +54,7 @@ class Repairer:
 
     def __init__(self, text: bytes, position: int) -> None:
         self._text = text
+        self._values_read = 0
         self.position = position
         self.repairs: Counter[Repair] = Counter()
 
@@ -98,6 +99,9 @@ class Repairer:
         return b"[%b]" % b",".join(items)
 
     def _value(self, depth: int, end: re.Pattern[bytes], broken_end: re.Pattern[bytes]) -> bytes:
+        self._values_read += 1
+        if self._values_read > limits.MAX_REPAIRED_VALUES:
+            raise UnreadableError
         first = self._peek()
         if first in b"{[":
             if depth >= limits.MAX_DEPTH:

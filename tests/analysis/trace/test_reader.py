@@ -181,6 +181,7 @@ EVENT = json.dumps(event("a", 1, 1, pad="x" * 4000)).encode() + b","
         (b'{"traceEvents":[{"args":{"a":[', b"1,", "one event is over the limit of 16 MiB"),
         (b'{"traceEvents":[{"args":{"a":', b"[", "nested more than 200"),
         (b'{"traceEvents":[{"args":', b'{"a":', "nested more than 200"),
+        (b'{"traceEvents":[{"args":{"a":[inf,', b"1,", "one event is over the limit"),
         (b'{"note":"', b"x", "64 MiB of metadata"),
         (b'{"traceEvents":[],"note":"', b"x", "metadata is over the limit"),
         (b'{"traceEvents":[', b'{"a":\0},', "beyond repair"),
@@ -203,5 +204,5 @@ def test_the_limit_on_a_whole_trace(monkeypatch):
 
 
 def test_an_event_just_within_the_limit_is_read():
-    large = event("large", 2, 1, pad="x" * (limits.MAX_EVENT_BYTES - 200))
-    assert len(kineto.read(kineto.document([event("a", 1, 1), large, large]))) == 3
+    large = event("large", 2, 1, pad=[1] * (limits.MAX_EVENT_BYTES // 2 - 100))
+    assert len(kineto.read(kineto.document([event("a", 1, 1), large, large], indent=None))) == 3
