@@ -4,8 +4,12 @@ A program is a function of rank and step. It returns a list of `(phase, ms)`, `(
 `("recv", peer)` and `("all_reduce", members)`. As in gloo, the trace names no peer or group.
 """
 
+import gzip
 from collections import defaultdict
 
+import msgspec
+
+from orch_analysis import records
 from orch_analysis.session import reduce_trace
 from tests.support import kineto
 from tests.support.kineto import START_US, event
@@ -16,6 +20,7 @@ NAMES = {
     "forward": ("orch::forward", "user_annotation"),
     "backward": ("autograd::engine::evaluate_function: MmBackward0", "cpu_op"),
     "optimizer": ("Optimizer.step#SGD.step", "user_annotation"),
+    "gc": ("gc", "other"),
 }
 
 
@@ -35,7 +40,7 @@ def _rank(rank, steps, program, events):
                 )
                 now = end
             else:
-                if what in NAMES:
+                if what in NAMES and value:
                     events.append(event(NAMES[what][0], now, value * 1000, NAMES[what][1]))
                 now += value * 1000
         events.append(event(f"ProfilerStep#{step}", start, now - start, "user_annotation"))
@@ -73,11 +78,62 @@ def digests(ranks, program, steps=8, groups=(), skew_us=None):
     return found
 
 
+def write_session(root, ranks, program, steps=8, cpu_ms=41, core_wait_ms=lambda rank: 0):
+    """Ranks' folders as a live session's. `("gc", ms)` in a program is a full collection."""
+    folders = []
+    for rank, events in enumerate(simulate(ranks, program, steps)):
+        marks = [e for e in events if e["name"].startswith("ProfilerStep")]
+        times_ns = [_unix_ns(e["ts"]) for e in marks] + [
+            _unix_ns(marks[-1]["ts"] + marks[-1]["dur"])
+        ]
+        boundaries = [
+            records.Boundary(
+                n, time_ns, {"0": n}, n * cpu_ms * 10**6, n * core_wait_ms(rank) * 10**6
+            )
+            for n, time_ns in enumerate(times_ns)
+        ]
+        pauses = [e for e in events if e["name"] == "gc" and e["dur"]]
+        agent = records.AgentRecord(
+            python_version="3.11",
+            torch_version="2",
+            step_source="optimizer",
+            thread_id=None,
+            groups={"0": list(range(ranks))},
+            boundaries=boundaries,
+            lead_in_step=0,
+            first_step=0,
+            end_step=steps,
+            gc_pauses=[records.Pause(_unix_ns(e["ts"]), e["dur"] * 1000, "gen2") for e in pauses],
+            own_pauses=[],
+        )
+        record = records.RankRecord(
+            rank=rank,
+            world_size=ranks,
+            node="host",
+            pid=100,
+            script=None,
+            cwd=None,
+            start_ns=times_ns[0],
+            end_ns=times_ns[-1],
+            agent=agent,
+        )
+        folders.append(folder := root / f"rank-{rank:05d}")
+        folder.mkdir()
+        (folder / records.RANK_RECORD).write_bytes(msgspec.json.encode(record))
+        trace = kineto.document([e for e in events if e["name"] != "gc"], rank, ranks)
+        (folder / records.trace_name(rank)).write_bytes(gzip.compress(trace))
+    return folders
+
+
+def _unix_ns(time_us):
+    return kineto.BASE_NS + round(time_us * 1000)
+
+
 def data_parallel(ranks, extra=lambda rank, step: {}):
     """A 41.5 ms step, with `extra` milliseconds by phase."""
 
     def program(rank, step):
-        usual = {"python": 1, "data": 2, "forward": 10, "backward": 20, "optimizer": 8}
+        usual = {"gc": 0, "python": 1, "data": 2, "forward": 10, "backward": 20, "optimizer": 8}
         work = [(phase, ms + extra(rank, step).get(phase, 0)) for phase, ms in usual.items()]
         return [*work[:-1], ("all_reduce", range(ranks)), work[-1]]
 

@@ -30,8 +30,8 @@ class _Script(NamedTuple):
     column: Ints
     phase: Ints
     event_ns: Ints
-    events: list[tuple[int, int]]
-    """An operation and what happens to it."""
+    operations: list[int]
+    happenings: list[int]
 
 
 class Replay:
@@ -114,8 +114,8 @@ class Replay:
         blocked = table.blocked_ns[rows]
         order = np.argsort(times, kind="stable")
         what = np.append(np.full(len(own), _ISSUE), np.where(blocked >= 0, _BLOCK, _END))
-        events = list(zip(np.tile(own, 2)[order].tolist(), what[order].tolist(), strict=True))
-        return _Script(edges, columns[row], phase, times[order], events)
+        operations = np.tile(own, 2)[order].tolist()
+        return _Script(edges, columns[row], phase, times[order], operations, what[order].tolist())
 
     def _work(self, position: int, scale: Floats) -> list[float]:
         """The rank's own work before each of its events, and after the last."""
@@ -139,9 +139,9 @@ class Replay:
         runnable = list(range(len(starts)))
         while runnable:
             rank = runnable.pop()
-            events, clock, at = self._scripts[rank].events, clocks[rank], cursors[rank]
-            while at < len(events):
-                operation, what = events[at]
+            script, clock, at = self._scripts[rank], clocks[rank], cursors[rank]
+            while at < len(script.operations):
+                operation, what = script.operations[at], script.happenings[at]
                 match = self._match[operation]
                 if what != _ISSUE and self._awaits_all[operation] and absent[match]:
                     sleepers[match].append(rank)

@@ -1,0 +1,60 @@
+"""Causes that only a live session can show, on simulated sessions."""
+
+import pytest
+
+from orch_analysis.metrics import NodeDigest, NodeSummary
+from orch_analysis.records import BusyProcess
+from orch_analysis.session import merge, reduce_rank
+from tests.support.synthetic_gloo import data_parallel, write_session
+
+HOG = BusyProcess(pid=77, name="backup", cpu_cores=0.5, owner="other")
+DOUBLED = {"data": 2, "forward": 10, "backward": 20, "optimizer": 8}
+
+
+@pytest.fixture
+def findings(tmp_path):
+    def diagnose(ranks, extra, cores=8, busiest=(), **options):
+        folders = write_session(tmp_path, ranks, data_parallel(ranks, extra), 12, **options)
+        node = NodeSummary(
+            node="host", cpu_count=cores, duration_s=1, metrics={}, gpus=[], busiest=list(busiest)
+        )
+        nodes = [NodeDigest(summary=node, start_ns=0, end_ns=1, system=None, gpus={})]
+        return merge(list(map(reduce_rank, folders)), nodes).findings
+
+    return diagnose
+
+
+def verdict(found):
+    return [(finding.cause, finding.ranks) for finding in found]
+
+
+def test_collections_on_one_rank(findings):
+    found = findings(3, lambda rank, step: {"gc": 60 * (rank == 1 and step % 4 == 0)})
+    assert verdict(found) == [("gc", [1])]
+    assert found[0].cost_ms == 15
+
+
+def test_collections_that_strike_ranks_in_turn_add_up(findings):
+    found = findings(4, lambda rank, step: {"gc": 20 * (rank == step % 4)})
+    assert verdict(found) == [("gc", [0, 1, 2, 3])]
+    assert found[0].cost_ms == 20
+
+
+def test_one_collection_is_no_finding(findings):
+    assert findings(2, lambda rank, step: {"gc": 150 * (rank == 1 and step == 4)}) == []
+
+
+def test_a_rank_that_shares_its_core_with_a_hog(findings):
+    found = findings(
+        2, lambda rank, step: DOUBLED if rank else {}, 2, [HOG], core_wait_ms=lambda rank: 40 * rank
+    )
+    assert verdict(found) == [("cpu_contention", [1])]
+    assert found[0].cost_ms == pytest.approx(40, rel=0.05)
+    assert "backup (pid 77)" in found[0].evidence[-1]
+
+
+def test_ranks_that_outnumber_the_cores_are_not_blamed(findings):
+    crowded = findings(
+        3, lambda rank, step: DOUBLED if rank else {}, 2, core_wait_ms=lambda rank: 40 * bool(rank)
+    )
+    assert crowded == []
