@@ -1,26 +1,17 @@
 """A summary's tables as plain cells, each cut down to what fits one screen."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from statistics import median
-from typing import Generic, TypeVar
 
-from orch.render.words import NOT_MEASURED, byte_size, number, ranges
+from orch.render.live_tables import live_tables
+from orch.render.table import MAX_RANKS, MAX_ROWS, Column, Table, make_table, rank_table
+from orch.render.words import byte_size, ranges
 from orch_analysis.stacks.model import Frame
 from orch_analysis.summary import (
     CollectiveSummary,
-    NamedRange,
     OperatorSummary,
     RankSummary,
     Summary,
 )
-
-T = TypeVar("T")
-
-MAX_RANKS = 16
-MAX_ROWS = 8
 
 # So many kernels' names open alike that a narrow column would show nothing else.
 _BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
@@ -35,25 +26,6 @@ _PHASES = {
 }
 
 
-@dataclass(frozen=True)
-class Column(Generic[T]):
-    header: str
-    value: Callable[[T], str | float | None]
-    """A float is rounded. A column with no value in any row is left out."""
-    is_text: bool = False
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    headers: list[str]
-    is_text: list[bool]
-    rows: list[list[str]]
-    note: str = ""
-    marked: list[bool] = field(default_factory=list)
-    """The rows of ranks that a finding blames."""
-
-
 def tables(summary: Summary) -> list[Table]:
     made = [
         _steps(summary),
@@ -64,47 +36,9 @@ def tables(summary: Summary) -> list[Table]:
         _operators("Operators", summary.operators),
         _functions(summary, "rank", "Python functions"),
         _functions(summary, "loader", "Python functions in loader workers"),
-        _named_ranges(summary.ranks),
-        _processes(summary),
-        _overhead(summary),
+        *live_tables(summary),
     ]
     return [table for table in made if table.rows and len(table.headers) > 1]
-
-
-def _table(title: str, items: Sequence[T], columns: Sequence[Column[T]], note: str = "") -> Table:
-    cells = [(column, [_cell(column.value(item)) for item in items]) for column in columns]
-    kept = [(column, texts) for column, texts in cells if set(texts) - {NOT_MEASURED, ""}]
-    rows = [list(row) for row in zip(*(texts for _, texts in kept), strict=True)]
-    return Table(title, [c.header for c, _ in kept], [c.is_text for c, _ in kept], rows, note)
-
-
-def _cell(value: str | float | None) -> str:
-    if isinstance(value, str):
-        return value
-    return f"{value:,}" if isinstance(value, int) else number(value)
-
-
-def _by_rank(
-    title: str, summary: Summary, ranks: list[RankSummary], columns: list[Column[RankSummary]]
-) -> Table:
-    blamed = [r for f in summary.findings if len(f.ranks) < len(summary.ranks) for r in f.ranks]
-    outliers = [rank for spread in summary.phases.values() for rank in spread.outliers]
-    shown = _notable(ranks, [*blamed, *outliers])
-    note = f"{len(shown)} of {len(ranks):,} ranks; --json has all." if shown != ranks else ""
-    table = _table(title, shown, [Column("rank", lambda r: str(r.rank)), *columns], note)
-    table.marked.extend(rank.rank in blamed for rank in shown)
-    return table
-
-
-def _notable(ranks: list[RankSummary], standing_out: Iterable[int]) -> list[RankSummary]:
-    """All of a small job. Of a large one, those that stand out and a few to compare them with."""
-    if len(ranks) <= MAX_RANKS:
-        return ranks
-    present = {rank.rank for rank in ranks}
-    chosen = [rank for rank in dict.fromkeys(standing_out) if rank in present][:MAX_ROWS]
-    others = sorted(present.difference(chosen))
-    chosen += [others[(len(others) - 1) * quarter // 3] for quarter in range(4)]
-    return [rank for rank in ranks if rank.rank in chosen]
 
 
 def _steps(summary: Summary) -> Table:
@@ -119,14 +53,14 @@ def _steps(summary: Summary) -> Table:
     timed = [rank for rank in summary.ranks if rank.step_ms is not None]
     waits = any(rank.wait_ms is not None for rank in timed)
     title = "A step, in ms" + (" (waiting for other ranks is part of comms)" if waits else "")
-    return _by_rank(title, summary, timed, columns)
+    return rank_table(title, summary, timed, columns)
 
 
 def _phases(summary: Summary) -> Table:
     """Only where the table of ranks could not show them all."""
     spreads = list(summary.phases.items()) if len(summary.ranks) > MAX_RANKS else []
     names = _PHASES | {"wait_ms": "waiting"}
-    return _table(
+    return make_table(
         "Across all ranks, in ms a step",
         spreads,
         [
@@ -150,7 +84,7 @@ def _gpu_time(summary: Summary) -> Table:
         Column("peak memory", lambda r: byte_size(r.peak_memory_bytes)),
     ]
     title = "The GPU over the whole trace, in ms (host-bound is part of idle)"
-    return _by_rank(title, summary, [rank for rank in summary.ranks if rank.gpu], columns)
+    return rank_table(title, summary, [rank for rank in summary.ranks if rank.gpu], columns)
 
 
 def _collectives(collectives: list[CollectiveSummary]) -> Table:
@@ -159,7 +93,7 @@ def _collectives(collectives: list[CollectiveSummary]) -> Table:
     def name(c: CollectiveSummary) -> str:
         return f"{c.name} [{c.group}]" if several_groups and c.group else c.name
 
-    return _table(
+    return make_table(
         "Collectives, in ms a call",
         collectives[:MAX_ROWS],
         [
@@ -176,7 +110,7 @@ def _collectives(collectives: list[CollectiveSummary]) -> Table:
 
 
 def _operators(title: str, operators: list[OperatorSummary]) -> Table:
-    return _table(
+    return make_table(
         f"{title}, in ms over the whole trace on the median rank",
         operators[:MAX_ROWS],
         [
@@ -191,7 +125,7 @@ def _operators(title: str, operators: list[OperatorSummary]) -> Table:
 
 
 def _functions(summary: Summary, role: str, title: str) -> Table:
-    return _table(
+    return make_table(
         title,
         [function for function in summary.python_functions if function.role == role][:MAX_ROWS],
         [
@@ -201,47 +135,3 @@ def _functions(summary: Summary, role: str, title: str) -> Table:
             Column("self ms", lambda f: f.self_ms),
         ],
     )
-
-
-def _named_ranges(ranks: list[RankSummary]) -> Table:
-    by_name: defaultdict[str, list[NamedRange]] = defaultdict(list)
-    for timing in (timing for rank in ranks for timing in rank.ranges):
-        by_name[timing.name].append(timing)
-    longest = sorted(by_name.values(), key=lambda timings: -max(t.total_ms for t in timings))
-    return _table(
-        "Named ranges, in ms over the window",
-        longest[:MAX_ROWS],
-        [
-            Column("name", lambda timings: timings[0].name, is_text=True),
-            Column("calls", lambda timings: round(median(t.count for t in timings))),
-            Column("median rank", lambda timings: median(t.total_ms for t in timings)),
-            Column("slowest rank", lambda timings: max(t.total_ms for t in timings)),
-        ],
-    )
-
-
-def _processes(summary: Summary) -> Table:
-    columns: list[Column[RankSummary]] = [
-        Column("node", lambda r: r.node, is_text=True),
-        Column("CPU %", lambda r: r.process.cpu_pct if r.process else None),
-        Column(
-            "waiting for a core %", lambda r: r.process.runqueue_wait_pct if r.process else None
-        ),
-        Column("memory", lambda r: byte_size(r.process.rss_bytes) if r.process else None),
-    ]
-    return _by_rank("Processes", summary, [r for r in summary.ranks if r.process], columns)
-
-
-def _overhead(summary: Summary) -> Table:
-    def figure(header: str, key: str) -> Column[RankSummary]:
-        return Column(header, lambda r: getattr(r.overhead, key))
-
-    columns: list[Column[RankSummary]] = [
-        figure("step before", "step_ms_before"),
-        figure("during", "step_ms_during"),
-        figure("after", "step_ms_after"),
-        figure("longest pause", "longest_pause_ms"),
-        Column("written", lambda r: byte_size(r.overhead.bytes_written) if r.overhead else None),
-    ]
-    measured = [rank for rank in summary.ranks if rank.overhead]
-    return _by_rank("What the capture cost, in ms", summary, measured, columns)

@@ -6,7 +6,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from orch.render.tables import Table, tables
+from orch.render.table import Table
+from orch.render.tables import tables
 from orch.render.words import counted, number, numbered, printable
 from orch_analysis.summary import Finding, Summary
 

@@ -4,6 +4,7 @@ from rich.console import Console
 
 from orch.render.terminal import print_summary
 from orch.render.words import number, ranges
+from orch_analysis import metrics
 from orch_analysis.hang.model import StackGroup
 from orch_analysis.summary import (
     Finding,
@@ -95,3 +96,29 @@ def test_figures_and_ranges():
     )
     assert ranges([8, 0, 1, 2, 3]) == "0-3,8"
     assert ranges(range(0, 20, 2), limit=2) == "0,2 +8 more"
+
+
+def test_nodes_and_gpus_show_what_was_read_and_the_throttled_come_first():
+    def gpu(rank, throttled_pct):
+        readings = {"utilization_pct": metrics.Spread(97.0, 90, 100), "power_w": None}
+        return metrics.GpuSummary(
+            uuid=f"GPU-{rank}",
+            name="NVIDIA H100 80GB HBM3",
+            ranks=[rank],
+            metrics=readings,
+            energy_wh=None,
+            throttled_pct=throttled_pct,
+            unavailable={},
+        )
+
+    node = metrics.NodeSummary(
+        node="node-a",
+        cpu_count=8,
+        duration_s=1,
+        metrics={"cpu_pct": metrics.Spread(41.0, 1, 99)},
+        gpus=[gpu(0, None), gpu(1, {"hw_slowdown": 80.0})],
+        busiest=[],
+    )
+    cells = [line.split() for line in printed(Summary(nodes=[node])).splitlines()]
+    assert ["node-a", "41.0"] in cells
+    assert [row[-3:] for row in cells[-2:]] == [["1", "97.0", "80.0"], ["0", "97.0", "-"]]
