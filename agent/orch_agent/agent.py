@@ -148,7 +148,7 @@ class Agent:
             self.capture.give_way()
 
     def _after_fork(self) -> None:
-        """A loader worker would record for as long as it lives. A rank listens at its first step."""
+        """A loader worker must not go on recording. A rank listens again at its first step."""
         with contextlib.suppress(Exception):
             server, capture = self._server, self.capture
             self._reset()

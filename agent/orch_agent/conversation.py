@@ -36,7 +36,8 @@ class Conversation:
                 reply = self._answer(protocol.receive(self._connection))
                 protocol.send(self._connection, {**reply, "protocol": protocol.VERSION})
         finally:
-            self.op_disarm({})
+            if self._capture is not None:
+                self._agent.release(self._capture)
             if self._counts_forwards:
                 self._agent.stop_counting_forwards()
 
@@ -60,23 +61,11 @@ class Conversation:
         return {}
 
     def op_arm(self, request: Message) -> Message:
-        """Arming again moves a capture that has not begun."""
         plan = Plan(**{key: request["plan"][key] for key in request["plan"].keys() & Plan._fields})
-        if plan.lead_in_step <= self._agent.step:
-            return {"late": True}
-        if self._capture is None:
+        late = plan.lead_in_step <= self._agent.step
+        if not late:
             self._capture = self._agent.arm(plan)
-        elif self._capture.state == "armed":
-            self._capture.plan = plan
-        else:
-            raise Refused("the capture has already begun")
-        return {"late": False}
-
-    def op_disarm(self, request: Message) -> Message:
-        if self._capture is not None:
-            self._agent.release(self._capture)
-            self._capture = None
-        return {}
+        return {"late": late}
 
     def op_progress(self, request: Message) -> Message:
         capture = self._armed()
@@ -84,7 +73,7 @@ class Conversation:
         return reports.progress(self._agent, capture)
 
     def op_end(self, request: Message) -> Message:
-        self._armed().ask_to_end(request.get("reason"))
+        self._armed().ask_to_end(None)
         return {}
 
     def op_collect(self, request: Message) -> Message:

@@ -27,7 +27,7 @@ _VARIABLES = (
     "MASTER_ADDR",
     "MASTER_PORT",
 )
-_RECENT_BOUNDARIES = 12
+_RECENT_BOUNDARIES = 32
 
 
 def status(agent: Agent) -> dict[str, Any]:

@@ -92,7 +92,9 @@ def flight_recorder() -> list[bytes]:
     """The recorders' pickles. NCCL has its own; the other backends share one."""
     bindings = getattr(getattr(loaded(), "_C", None), "_distributed_c10d", None)
     dumps = (getattr(bindings, name, None) for name in ("_dump_nccl_trace", "_dump_fr_trace"))
-    return [dump() for dump in dumps if dump is not None]
+    # Asking for stack traces imports Inductor, and a hung job may hold the import lock.
+    with_stacks = "torch._inductor.codecache" in sys.modules
+    return [dump(True, with_stacks) for dump in dumps if dump is not None]
 
 
 def compile_check() -> Callable[[], bool]:

@@ -1,1 +1,50 @@
-"""Profile a running distributed PyTorch job."""
+"""Profile a running distributed PyTorch job. These names are the whole Python API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from orch.errors import InputError, OrchError
+    from orch.hangs import analyze_hang
+    from orch.jobs import Job
+    from orch.offline import analyze
+    from orch.progress import Progress
+    from orch.sdk.client import Client
+    from orch.sdk.session import Session
+    from orch.stacks import load_stacks
+    from orch_analysis.summary import Finding, Summary
+
+__all__ = [
+    "Client",
+    "Finding",
+    "InputError",
+    "Job",
+    "OrchError",
+    "Progress",
+    "Session",
+    "Summary",
+    "analyze",
+    "analyze_hang",
+    "load_stacks",
+]
+
+# Loaded on first use, so that `orch --help` stays quick.
+_MODULES = {
+    "Client": "orch.sdk.client",
+    "Finding": "orch_analysis.summary",
+    "InputError": "orch.errors",
+    "Job": "orch.jobs",
+    "OrchError": "orch.errors",
+    "Progress": "orch.progress",
+    "Session": "orch.sdk.session",
+    "Summary": "orch_analysis.summary",
+    "analyze": "orch.offline",
+    "analyze_hang": "orch.hangs",
+    "load_stacks": "orch.stacks",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'orch' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)

@@ -1,13 +1,14 @@
 """The sessions in a store. Whatever is read from one is checked against its manifest."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
 from orch_storage import layout
-from orch_storage.errors import NotFoundError, StoreError
-from orch_storage.manifest import Artifact, Manifest, parse_manifest
+from orch_storage.errors import CorruptError, NotFoundError, StoreError
+from orch_storage.manifest import Artifact, Manifest, NodeOutcome, parse_manifest
 from orch_storage.store import Store
 
 LATEST = "latest"
@@ -27,6 +28,9 @@ class Archive:
     def load(self, prefix: str) -> Manifest:
         key = f"{prefix}/{layout.MANIFEST}".lstrip("/")
         return parse_manifest(self.store.read(key), self.store.url_of(key))
+
+    def reload(self, manifest: Manifest) -> Manifest:
+        return self.load(self._key(manifest, "").rstrip("/"))
 
     def find(self, reference: str) -> Manifest:
         """By id, by a prefix that only one id has, or `latest`."""
@@ -75,19 +79,17 @@ class Archive:
 
     def read(self, manifest: Manifest, artifact: Artifact) -> bytes:
         data = self.store.read(self._key(manifest, artifact.key), artifact.size)
-        verify(manifest, artifact, Artifact.of_bytes(artifact.key, data))
+        _verify(manifest, artifact, Artifact.of_bytes(artifact.key, data))
         return data
 
     def fetch(self, manifest: Manifest, artifact: Artifact, target: Path) -> None:
-        """`target` appears only once it is whole and checked."""
-        target.parent.mkdir(parents=True, exist_ok=True)
-        part = target.with_name(f".{target.name}.part")
-        try:
-            self._download(manifest, artifact, part)
-            verify(manifest, artifact, Artifact.of_file(artifact.key, part))
-            part.replace(target)
-        finally:
-            part.unlink(missing_ok=True)
+        with checked_file(manifest, artifact, target) as part:
+            self.store.download(self._key(manifest, artifact.key), part, artifact.size)
+
+    def outcome(self, manifest: Manifest, node: str) -> NodeOutcome:
+        """Not checked, as it is what tells the manifest of the node's files."""
+        key = self._key(manifest, f"{layout.node_folder(node)}/{layout.NODE_OUTCOME}")
+        return NodeOutcome.model_validate_json(self.store.read(key))
 
     def link(self, manifest: Manifest, artifact: Artifact, expires_s: int) -> str:
         return self.store.link(self._key(manifest, artifact.key), expires_s)
@@ -96,9 +98,6 @@ class Archive:
         """The manifest goes last, so that a delete that was cut short can be run again."""
         self.store.delete_folder(manifest.prefix, last=layout.MANIFEST)
         self.store.delete(f"{layout.OPEN_SESSIONS}/{manifest.id}")
-
-    def _download(self, manifest: Manifest, artifact: Artifact, target: Path) -> None:
-        self.store.download(self._key(manifest, artifact.key), target, artifact.size)
 
     def _key(self, manifest: Manifest, key: str) -> str:
         return f"{manifest.prefix}/{key}"
@@ -141,9 +140,22 @@ class SessionFolder(Archive):
         return key
 
 
-def verify(manifest: Manifest, expected: Artifact, found: Artifact) -> None:
+@contextlib.contextmanager
+def checked_file(manifest: Manifest, artifact: Artifact, target: Path) -> Iterator[Path]:
+    """Yields where to write. `target` appears only once that is whole and checked."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    part = target.with_name(f".{target.name}.part")
+    try:
+        yield part
+        _verify(manifest, artifact, Artifact.of_file(artifact.key, part))
+        part.replace(target)
+    finally:
+        part.unlink(missing_ok=True)
+
+
+def _verify(manifest: Manifest, expected: Artifact, found: Artifact) -> None:
     if found != expected:
-        raise StoreError(
+        raise CorruptError(
             f"{expected.key} of session {manifest.id} is corrupt: it does not match the checksum "
             "in the manifest. Restore it from a copy, or profile again."
         )

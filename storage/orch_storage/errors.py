@@ -7,3 +7,7 @@ class StoreError(Exception):
 
 class NotFoundError(StoreError):
     """The caller named something that the store does not hold, or that fits several things."""
+
+
+class CorruptError(StoreError):
+    """A file does not match its checksum."""

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ValidationError, field_validator
 
 from orch_storage import layout
-from orch_storage.errors import StoreError
+from orch_storage.errors import NotFoundError, StoreError
 
 SCHEMA_VERSION = 1
 
@@ -70,6 +70,19 @@ class NodeOutcome(BaseModel):
     ranks: list[RankResult]
     artifacts: list[Artifact]
 
+    @property
+    def key(self) -> str:
+        return f"{layout.node_folder(self.node)}/{layout.NODE_OUTCOME}"
+
+    @property
+    def stored_artifacts(self) -> list[Artifact]:
+        """Its own file too, unless the node failed before it could store anything."""
+        own = [Artifact.of_bytes(self.key, self.to_json())] if self.artifacts else []
+        return self.artifacts + own
+
+    def to_json(self) -> bytes:
+        return self.model_dump_json(indent=1).encode()
+
 
 class Manifest(BaseModel):
     schema_version: int = SCHEMA_VERSION
@@ -99,8 +112,11 @@ class Manifest(BaseModel):
     def is_final(self) -> bool:
         return self.state in FINAL_STATES
 
-    def artifact(self, key: str) -> Artifact | None:
-        return next((artifact for artifact in self.artifacts if artifact.key == key), None)
+    def require(self, key: str) -> Artifact:
+        for artifact in self.artifacts:
+            if artifact.key == key:
+                return artifact
+        raise NotFoundError(f"Session {self.id} has no file {key!r}. It is {self.state}.")
 
     def add(self, artifacts: list[Artifact]) -> None:
         by_key = {artifact.key: artifact for artifact in (*self.artifacts, *artifacts)}

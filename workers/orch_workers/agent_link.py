@@ -155,8 +155,8 @@ class AgentLink:
     def progress(self, wait_s: float, timeout_s: float) -> CaptureProgress:
         return self._ask("progress", CaptureProgress, timeout_s, wait_s=wait_s)
 
-    def end(self, reason: str | None, timeout_s: float) -> None:
-        self._ask("end", _Reply, timeout_s, reason=reason)
+    def end(self, timeout_s: float) -> None:
+        self._ask("end", _Reply, timeout_s)
 
     def collect(
         self, save: Callable[[str, Iterator[bytes]], None], max_bytes: int, timeout_s: float

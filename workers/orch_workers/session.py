@@ -84,26 +84,28 @@ class NodeSession:
         self._close_at_s = min(self._close_at_s, time.monotonic() + limit_s)
         self._opened.set()
 
-    def stop(self, reason: str | None = None) -> None:
+    def stop(self) -> None:
         self._close_at_s = 0
         for capture in self._captures.values():
-            capture.ask_to_end(reason)
+            capture.ask_to_end()
 
     def cancel(self) -> None:
         self._cancelled.set()
 
     def progress(self) -> NodeProgress:
-        ranks = []
-        for rank, capture in self._captures.items():
-            seen = capture.progress
-            state = seen.state if seen and self._stage == "recording" else self._stage
-            ranks.append(RankProgress(rank=rank, state=state, steps_done=seen and seen.steps_done))
         return NodeProgress(
-            ranks=ranks,
+            ranks=[self._rank_progress(rank) for rank in self._captures],
             window_closed=self._stage not in ("waiting", "recording"),
             outcome=self._outcome if self.finished.is_set() else None,
             upload_error=self._upload_error,
         )
+
+    def _rank_progress(self, rank: int) -> RankProgress:
+        capture = self._captures[rank]
+        seen, state = capture.progress, self._stage
+        if state == "recording" and capture.is_armed:
+            state = seen.state if seen else "armed"
+        return RankProgress(rank=rank, state=state, steps_done=seen.steps_done if seen else None)
 
     def _run(self) -> None:
         try:

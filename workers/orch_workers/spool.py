@@ -71,9 +71,8 @@ class Spool:
         return [Artifact.of_file(self._key(path), path) for path in paths]
 
     def seal(self, outcome: NodeOutcome) -> None:
-        path = self.folder / layout.node_folder(outcome.node) / layout.NODE_OUTCOME
-        with whole_file(path) as part:
-            part.write_text(outcome.model_dump_json(indent=1))
+        with whole_file(self.folder / outcome.key) as part:
+            part.write_bytes(outcome.to_json())
 
     def upload(self, pattern: str = "*/[!.]*") -> None:
         """The outcome goes last: once it is in the store, so is all that it lists."""

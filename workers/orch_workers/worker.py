@@ -1,16 +1,17 @@
 """A node's worker. It knows nothing of Ray, which only carries calls to its methods."""
 
 import contextlib
-import os
 import threading
 import time
 from pathlib import Path
 from typing import Any
 
+from orch_analysis.hang.model import RankLook
 from orch_storage import leases
 from orch_storage.errors import StoreError
+from orch_storage.manifest import Artifact
 from orch_storage.store import Store
-from orch_workers import discovery
+from orch_workers import discovery, snapshot
 from orch_workers.agent_link import AgentStatus
 from orch_workers.discovery import RankProcess
 from orch_workers.session import NodeSession
@@ -22,10 +23,9 @@ _FINISHED_SESSIONS_KEPT = 16
 
 
 class Worker:
-    def __init__(self, node: str, spool_root: str) -> None:
+    def __init__(self, node: str, spool_root: Path) -> None:
         self._node = node
-        # Expanded here, since each node has its own home.
-        self._spool_root = Path(os.path.expandvars(spool_root)).expanduser()
+        self._spool_root = spool_root
         self._sessions: dict[str, NodeSession] = {}
         self._uploading = threading.Lock()
         threading.Thread(target=self._keep_uploading, name="orch-uploads", daemon=True).start()
@@ -35,6 +35,12 @@ class Worker:
 
     def processes(self, pids: list[int], pattern: str | None) -> list[RankProcess]:
         return discovery.find_processes(self._node, pids, pattern)
+
+    def look(self, ranks: dict[int, RankProcess]) -> list[RankLook]:
+        return snapshot.look(ranks)
+
+    def save_dumps(self, ranks: dict[int, RankProcess], store: str, prefix: str) -> list[Artifact]:
+        return snapshot.save_dumps(ranks, store, prefix)
 
     def prepare(self, task: NodeTask) -> None:
         """Takes the task's ranks, or raises BusyError. It does not touch them yet."""

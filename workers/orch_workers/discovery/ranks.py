@@ -1,4 +1,4 @@
-"""Tells ranks from the launchers above them and the helpers below, which inherit their variables."""
+"""Tells ranks from the launchers above them and the helpers below, which share their variables."""
 
 import contextlib
 import fnmatch

@@ -33,7 +33,7 @@ class RankCapture:
         self._profilers = tuple(name for name in spec.active_samplers if name in IN_PROCESS)
         self._link: AgentLink | None = None
         self._window: StepWindow | None = None
-        self._end_asked: tuple[str | None] | None = None
+        self._end_asked = False
         self.progress: CaptureProgress | None = None
         self.problem: str | None = None
         self.ended = threading.Event()
@@ -70,8 +70,8 @@ class RankCapture:
     def follow(self) -> None:
         threading.Thread(target=self._follow, daemon=True).start()
 
-    def ask_to_end(self, reason: str | None) -> None:
-        self._end_asked = (reason,)
+    def ask_to_end(self) -> None:
+        self._end_asked = True
 
     def collect(self) -> None:
         """Fetches the files, once the window has closed, and the record of the steps around it."""
@@ -130,7 +130,7 @@ class RankCapture:
         with self._noting_failure():
             while self.progress is None or self.progress.state != "ended":
                 if self._end_asked:
-                    self._link.end(*self._end_asked, self._patience_s)
+                    self._link.end(self._patience_s)
                 self.progress = self._link.progress(_POLL_S, self._patience_s)
                 self._target.record.gpu_uuids = self.progress.gpu_uuids
                 if self.progress.step != step:

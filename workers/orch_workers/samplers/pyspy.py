@@ -173,6 +173,8 @@ class PySpySampler:
         return [spy for spies in self._spies.values() for spy in list(spies.values())]
 
     def _launch_until_stopped(self) -> None:
+        # Ray blocks this in its threads, and py-spy, which it stops, would inherit that.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
         try:
             while True:
                 with self._launching:
@@ -192,7 +194,7 @@ class PySpySampler:
         spec, pid = self._site.spec, target.process.pid
         if not self._launched.is_set() and _runs_python(target):
             spies[pid] = _Spy(spec, target.folder, "rank", pid)
-        for loader in _loaders(pid):
+        for loader in loader_pids(pid):
             running = sum(spy.is_running for spy in spies.values())
             has_room = running <= _MAX_LOADERS_AT_ONCE and len(spies) <= _MAX_LOADERS
             if loader not in spies and has_room:
@@ -208,7 +210,7 @@ def _runs_python(target: Target) -> bool:
         return True
 
 
-def _loaders(pid: int) -> list[int]:
+def loader_pids(pid: int) -> list[int]:
     """Children, or under a fork server grandchildren. psutil would read every process for this."""
     found = []
     for child in _children(pid):
@@ -217,7 +219,7 @@ def _loaders(pid: int) -> list[int]:
             if is_loader:
                 found.append(child)
             elif b"forkserver" in Path(f"/proc/{child}/cmdline").read_bytes():
-                found += _loaders(child)
+                found += loader_pids(child)
     return found
 
 

@@ -79,7 +79,7 @@ class SystemSampler:
             pid: (cpu_s - self._cpu_before.get(pid, 0)) / elapsed_s
             for pid, cpu_s in _cpu_by_process().items()
         }
-        busiest = []
+        busiest: list[BusyProcess] = []
         for pid in sorted(cores, key=cores.__getitem__, reverse=True):
             if cores[pid] < _BUSY_CORES or len(busiest) >= _BUSIEST_KEPT + len(self._ranks):
                 break

@@ -1,0 +1,14 @@
+from orch.cli.output import JsonFlag, finish_with_summary
+from orch.cli.values import AddressFlag, SessionArgument, StoreFlag
+
+
+def command(
+    session: SessionArgument = "latest",
+    store: StoreFlag = None,
+    address: AddressFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """End a running session now, and print its summary."""
+    from orch import Client
+
+    finish_with_summary(Client(address, store=store).session(session).stop().summary, as_json)

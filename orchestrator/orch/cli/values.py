@@ -1,0 +1,62 @@
+"""Durations, sizes and times as people type them, and the flags that commands share."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+import typer
+
+from orch.errors import InputError
+
+StoreFlag = Annotated[
+    str | None, typer.Option("--store", metavar="URL", help="A folder or URL, as ORCH_STORE.")
+]
+AddressFlag = Annotated[
+    str | None, typer.Option("--address", metavar="URL", help="A controller, as ORCH_ADDRESS.")
+]
+SessionArgument = Annotated[
+    str,
+    typer.Argument(metavar="SESSION", help="An id, a unique start of one, `latest`, or a folder."),
+]
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_BYTES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+_AMOUNT = r"([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)\s*"
+
+
+def seconds(flag: str, text: str | None) -> float | None:
+    if text is None:
+        return None
+    part = rf"{_AMOUNT}(ms|min|[smhdw]|$)\s*"
+    spelled = text.strip().lower()
+    if len(spelled) > 40 or not re.fullmatch(f"(?:{part})+", spelled):
+        raise InputError(f"{flag} takes a time such as 500ms, 10s, 30m or 1h30m, not {text!r}.")
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(part, spelled))
+
+
+def size(flag: str, text: str | None) -> int | None:
+    if text is None:
+        return None
+    found = re.fullmatch(rf"{_AMOUNT}([kmgt]?)(?:i?b|i)?", text.strip().lower())
+    if found is None:
+        raise InputError(f"{flag} takes a size such as 500MB or 2GB, not {text!r}.")
+    return int(float(found[1]) * _BYTES[found[2]])
+
+
+def moment(flag: str, text: str | None, *, future: bool = False) -> datetime | None:
+    """A date and time, local unless it names a zone, or a time from now such as 2h."""
+    if text is None:
+        return None
+    try:
+        return datetime.fromisoformat(text.strip()).astimezone()
+    except ValueError:
+        pass
+    try:
+        away = timedelta(seconds=seconds(flag, text) or 0)
+        return datetime.now(UTC) + (away if future else -away)
+    except (InputError, OverflowError):
+        way = "from now" if future else "ago"
+        raise InputError(
+            f"{flag} takes a date such as 2026-03-01T14:30, or a time {way} such as 2h, "
+            f"not {text!r}."
+        ) from None

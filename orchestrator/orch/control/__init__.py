@@ -1,0 +1,1 @@
+"""The controller: finds jobs, and runs sessions on them across nodes."""

@@ -1,0 +1,169 @@
+"""The way into orch from Python."""
+
+import socket
+from collections.abc import Callable
+from datetime import datetime
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Self, Unpack, get_args
+
+from orch.control.runs import group_runs, select
+from orch.errors import InputError, OrchError, public_errors
+from orch.jobs import Job
+from orch.progress import Progress
+from orch.sdk.connection import Connection
+from orch.sdk.local import LocalSessions
+from orch.sdk.options import ProfileOptions, make_spec
+from orch.sdk.session import Session
+from orch.settings import load_settings
+from orch_analysis.hang.model import MAX_PATIENCE_S
+from orch_storage import layout
+from orch_storage.archive import SessionFolder
+from orch_storage.manifest import State
+from orch_storage.spec import MAX_TRACED_S, METRICS, SessionSpec
+from orch_storage.store import Store
+from orch_workers import discovery
+
+_LONGEST_OPEN_METRICS_S = 86_400
+_HANG_TIMEOUT_S = 240
+
+
+class Client:
+    """With no controller to connect to, it starts its own and ends it on `close` or at exit."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: str | None = None,
+        store: str | PathLike[str] | None = None,
+    ) -> None:
+        settings = load_settings(
+            address=address, token=token, store=fspath(store) if store else None
+        )
+        self._connection = Connection(settings)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def jobs(self) -> list[Job]:
+        if self._connection.is_embedded:
+            return [
+                run.describe() for run in group_runs(discovery.find_ranks(socket.gethostname()))
+            ]
+        return self._connection.controller().ask("GET", "/jobs", list[Job])
+
+    def profile(
+        self,
+        job: str | None = None,
+        *,
+        on_progress: Callable[[Progress], None] | None = None,
+        **options: Unpack[ProfileOptions],
+    ) -> Session:
+        """Runs a session to its end. Raises OrchError if it fails; Ctrl-C cancels it."""
+        session = self.submit(job, **options)
+        try:
+            session.wait(on_progress=on_progress)
+        except KeyboardInterrupt:
+            session.cancel()
+            raise
+        if session.status in ("failed", "cancelled"):
+            raise OrchError(f"Session {session.id} {session.status}. {session.reason}")
+        return session
+
+    def start(
+        self, job: str | None = None, *, detach: bool = False, **options: Unpack[ProfileOptions]
+    ) -> Session:
+        """Returns once every rank is recording. It goes on until `stop()`, or `duration_s`.
+
+        With `detach`, it also outlives this process, and `session(id)` finds it again.
+        """
+        if not (options.get("steps") or options.get("duration_s")):
+            metrics_only = set(make_spec(job, options).active_samplers) <= set(METRICS)
+            options["duration_s"] = _LONGEST_OPEN_METRICS_S if metrics_only else MAX_TRACED_S
+        session = self.submit(job, **options)
+        if not (options.get("start_time") or options.get("start_step")):
+            session._wait_until(lambda progress: progress.has_begun)
+        if detach:
+            self._connection.detach(session.id)
+        return session
+
+    @public_errors()
+    def submit(self, job: str | None = None, **options: Unpack[ProfileOptions]) -> Session:
+        """Queues a session and returns at once."""
+        spec = make_spec(job, options)
+        self._check(spec)
+        body = spec.model_dump(mode="json", exclude_defaults=True)
+        progress = self._connection.controller().ask("POST", "/sessions", Progress, json=body)
+        return self.session(progress.id)
+
+    @public_errors()
+    def hang(
+        self, job: str | None = None, *, run: str | None = None, patience_s: float | None = None
+    ) -> Session:
+        """Looks at a job that may be stuck, and names the ranks that the others wait for.
+
+        A stall is a hang once it has lasted `patience_s`. The default follows the job's pace.
+        """
+        if patience_s is not None and not 0 < patience_s <= MAX_PATIENCE_S:
+            raise InputError(f"The patience must be over 0 and at most {MAX_PATIENCE_S} s.")
+        spec = make_spec(job, {"run": run})
+        self._check(spec)
+        body = spec.model_dump(mode="json", exclude_defaults=True)
+        progress = self._connection.controller().ask(
+            "POST",
+            "/hangs",
+            Progress,
+            json=body,
+            params={"patience_s": patience_s} if patience_s else {},
+            timeout=_HANG_TIMEOUT_S + (patience_s or 0),
+        )
+        return self.session(progress.id)
+
+    @public_errors()
+    def session(self, reference: str | PathLike[str] = "latest") -> Session:
+        """By id, by a prefix that only one id has, `latest`, or the folder or URL that holds it."""
+        text = fspath(reference)
+        if "/" in text or (Path(text) / layout.MANIFEST).is_file():
+            folder = SessionFolder(Store(text.removesuffix(f"/{layout.MANIFEST}")))
+            return Session(folder.find(), LocalSessions(folder))
+        stored = self._connection.sessions
+        return Session(stored.find(text), stored, self._connection.controller_of)
+
+    @public_errors()
+    def sessions(
+        self,
+        *,
+        job: str | None = None,
+        status: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        limit: int | None = 20,
+    ) -> list[Session]:
+        """Newest first."""
+        if status is not None and status not in get_args(State):
+            raise InputError(f"A status is one of {', '.join(get_args(State))}, not {status!r}.")
+        if limit is not None and limit < 1:
+            raise InputError("The limit must be at least 1.")
+        stored = self._connection.sessions
+        since, until = (moment and moment.astimezone() for moment in (since, until))
+        return [
+            Session(manifest, stored, self._connection.controller_of)
+            for manifest in stored.search(job, status, since, until, limit)
+        ]
+
+    def _check(self, spec: SessionSpec) -> None:
+        """Refuses at once what an embedded controller would refuse only after starting Ray."""
+        if self._connection.must_start_ray:
+            self._connection.archive.store.check()
+            node = socket.gethostname()
+            if spec.names_processes:
+                select(spec, discovery.find_processes(node, spec.pids, spec.match))
+            else:
+                select(spec, discovery.find_ranks(node))

@@ -1,0 +1,61 @@
+"""Sessions read straight from a store, with no controller."""
+
+from concurrent.futures import Executor, ThreadPoolExecutor
+from datetime import datetime
+from pathlib import Path
+
+from orch.errors import InputError
+from orch_storage import leases
+from orch_storage.archive import Archive
+from orch_storage.manifest import Artifact, Manifest
+
+
+class LocalSessions:
+    def __init__(self, archive: Archive, tasks: Executor | None = None) -> None:
+        self._archive, self._tasks = archive, tasks
+
+    def find(self, reference: str) -> Manifest:
+        return self._archive.find(reference)
+
+    def reload(self, manifest: Manifest) -> Manifest:
+        return self._archive.reload(manifest)
+
+    def search(
+        self,
+        job: str | None,
+        status: str | None,
+        since: datetime | None,
+        until: datetime | None,
+        limit: int | None,
+    ) -> list[Manifest]:
+        return self._archive.search(job=job, status=status, since=since, until=until, limit=limit)
+
+    def url(self, manifest: Manifest) -> str:
+        return self._archive.url(manifest)
+
+    def fetch(self, manifest: Manifest, artifact: Artifact, target: Path) -> None:
+        self._archive.fetch(manifest, artifact, target)
+
+    def link(self, manifest: Manifest, artifact: Artifact, expires_s: int) -> str:
+        return self._archive.link(manifest, artifact, expires_s)
+
+    def merge(self, manifest: Manifest) -> Manifest:
+        from orch.merge import merge_again
+
+        self._refuse_if_running(manifest)
+        if manifest.kind != "profile" or manifest.state == "cancelled":
+            raise InputError(f"Session {manifest.id} holds no capture to merge.")
+        with ThreadPoolExecutor() as threads:
+            merge_again(self._archive, manifest, self._tasks or threads)
+        return manifest
+
+    def delete(self, manifest: Manifest) -> None:
+        self._refuse_if_running(manifest)
+        self._archive.delete(manifest)
+
+    def _refuse_if_running(self, manifest: Manifest) -> None:
+        held = [] if manifest.is_final else leases.held(self._archive.store)
+        if any(lease.session_id == manifest.id and not lease.has_expired for lease in held):
+            raise InputError(
+                f"Session {manifest.id} is still {manifest.state}. Wait, or cancel it."
+            )

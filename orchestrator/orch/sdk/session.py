@@ -1,0 +1,218 @@
+"""One session, running or stored."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from orch.errors import InputError, OrchError, public_errors
+from orch.progress import Progress
+from orch.sdk.http import Http
+from orch.sdk.sessions import Sessions
+from orch_analysis.summary import SCHEMA_VERSION, Summary
+from orch_storage import layout
+from orch_storage.manifest import Manifest
+from orch_storage.s3 import MAX_LINK_S
+
+_POLL_S = 0.2
+_CANCEL_TIMEOUT_S = 30
+
+
+class Session:
+    """Comes from a `Client`. As a context manager, it stops and waits when the block ends."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        sessions: Sessions,
+        controller: Callable[[str], Http | None] = lambda session_id: None,
+    ) -> None:
+        self._manifest, self._sessions, self._controller = manifest, sessions, controller
+        self._summary: Summary | None = None
+
+    def __repr__(self) -> str:
+        return f"<Session {self.id} of {self.job!r}, {self.status}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def id(self) -> str:
+        return self._manifest.id
+
+    @property
+    def job(self) -> str:
+        return self._manifest.job
+
+    @property
+    def status(self) -> str:
+        """As last seen. `progress()` and `wait()` bring it up to date."""
+        return self._manifest.state
+
+    @property
+    def reason(self) -> str | None:
+        """Why it is not complete."""
+        return self._manifest.reason
+
+    @property
+    def verdict(self) -> str | None:
+        """The first finding in one sentence."""
+        return self._manifest.verdict
+
+    @property
+    def created(self) -> datetime:
+        return datetime.fromtimestamp(self._manifest.created_ns / 1e9, UTC)
+
+    @property
+    def url(self) -> str:
+        return self._sessions.url(self._manifest)
+
+    @property
+    def files(self) -> list[str]:
+        return [artifact.key for artifact in self._manifest.artifacts]
+
+    @property
+    def summary(self) -> Summary:
+        if self._summary is None:
+            if layout.SUMMARY not in self.files:
+                why = self.reason or f"It is {self.status}."
+                raise OrchError(f"Session {self.id} has no summary. {why}")
+            self._summary = _parse_summary(self.read(layout.SUMMARY), self.id)
+        return self._summary
+
+    def progress(self) -> Progress:
+        return self._poll(0)
+
+    def wait(
+        self, timeout_s: float | None = None, on_progress: Callable[[Progress], None] | None = None
+    ) -> Self:
+        """Waits until the session is over, however it ends, or raises TimeoutError."""
+        return self._wait_until(lambda progress: progress.is_final, timeout_s, on_progress)
+
+    def stop(self) -> Self:
+        """Closes the window now, keeps what was recorded, and waits for the summary."""
+        self._tell("stop")
+        return self.wait()
+
+    def cancel(self) -> Self:
+        """Stops the samplers and drops what they recorded."""
+        self._tell("cancel")
+        return self.wait(_CANCEL_TIMEOUT_S)
+
+    @public_errors()
+    def read(self, key: str) -> bytes:
+        """One of `files`, checked against its checksum."""
+        with tempfile.TemporaryDirectory(prefix="orch-") as scratch:
+            path = Path(scratch) / "file"
+            self._sessions.fetch(self._manifest, self._manifest.require(key), path)
+            return path.read_bytes()
+
+    @public_errors()
+    def download(self, folder: str | PathLike[str], ranks: Iterable[int] | None = None) -> Path:
+        """Copies the session into `folder`, with the files of only some ranks if given."""
+        target, manifest = Path(folder), self._manifest.model_copy()
+        if ranks is not None:
+            kept = {None, *ranks}
+            manifest.artifacts = [a for a in manifest.artifacts if layout.rank_of(a.key) in kept]
+        try:
+            target.mkdir(parents=True, exist_ok=True)
+            for artifact in manifest.artifacts:
+                self._sessions.fetch(manifest, artifact, target / artifact.key)
+            (target / layout.MANIFEST).write_text(manifest.model_dump_json(indent=1))
+        except OSError as error:
+            raise OrchError(f"Cannot write to {target}: {error.strerror}.") from error
+        return target
+
+    @public_errors()
+    def link(self, key: str = layout.REPORT, expires_s: int = 86_400) -> str:
+        """A URL for one of `files` that needs no credentials."""
+        if not 1 <= expires_s <= MAX_LINK_S:
+            raise InputError("A link can last from 1 s to 7 days.")
+        return self._sessions.link(self._manifest, self._manifest.require(key), expires_s)
+
+    @public_errors()
+    def merge(self) -> Self:
+        """Makes the summary again from the stored files, as this version of orch sees them."""
+        self._manifest, self._summary = self._sessions.merge(self._manifest), None
+        return self
+
+    @public_errors()
+    def delete(self) -> None:
+        self._sessions.delete(self._manifest)
+
+    def _wait_until(
+        self,
+        reached: Callable[[Progress], bool],
+        timeout_s: float | None = None,
+        on_progress: Callable[[Progress], None] | None = None,
+    ) -> Self:
+        began_s = time.monotonic()
+        while True:
+            progress = self._poll(_POLL_S)
+            if on_progress is not None:
+                on_progress(progress)
+            if reached(progress):
+                return self
+            if timeout_s is not None and time.monotonic() - began_s >= timeout_s:
+                raise TimeoutError(f"Session {self.id} is still {progress.status}.")
+
+    @public_errors()
+    def _poll(self, wait_s: float) -> Progress:
+        if not self._manifest.is_final and (progress := self._ask_controller(wait_s)):
+            self._manifest.state = progress.status
+            if progress.is_final:
+                self._manifest.reason = progress.detail
+            if progress.is_final and progress.is_stored:
+                self._manifest = self._sessions.reload(self._manifest)
+            return progress
+        if not self._manifest.is_final:
+            time.sleep(wait_s)
+            self._manifest = self._sessions.reload(self._manifest)
+        return Progress(id=self.id, status=self._manifest.state, detail=self.reason)
+
+    def _ask_controller(self, wait_s: float) -> Progress | None:
+        controller = self._controller(self.id)
+        if controller is None:
+            return None
+        path = f"/sessions/{self.id}/progress"
+        try:
+            return controller.ask("GET", path, Progress, params={"wait_s": wait_s})
+        except OrchError:
+            # A detached controller exits as soon as its session is over.
+            with contextlib.suppress(OrchError), public_errors():
+                if self._sessions.reload(self._manifest).is_final:
+                    return None
+            raise
+
+    def _tell(self, action: str) -> None:
+        if self.progress().is_final:
+            return
+        controller = self._controller(self.id)
+        if controller is None:
+            raise OrchError(
+                f"Session {self.id} is run by another controller, or by one that has died. "
+                "Set ORCH_ADDRESS to that one, or finish it with `orch merge`."
+            )
+        controller.send("POST", f"/sessions/{self.id}/{action}")
+
+
+def _parse_summary(data: bytes, session_id: str) -> Summary:
+    try:
+        if msgspec.json.decode(data, type=_Versioned).schema_version > SCHEMA_VERSION:
+            raise OrchError(f"Session {session_id} is from a newer orch. Upgrade to open it.")
+        return msgspec.json.decode(data, type=Summary)
+    except msgspec.DecodeError as error:
+        raise OrchError(f"The summary is damaged ({error}). `orch merge` makes it again.") from None
+
+
+class _Versioned(msgspec.Struct):
+    schema_version: int
