@@ -3,18 +3,30 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path, PurePath
 
+from orch.errors import public_errors
 from orch.offline.files import InputFile, found_files
 from orch.offline.traces import Analysis, analyse_traces
+from orch_analysis.plain_files import read_head
 from orch_analysis.stacks import loose
 from orch_analysis.summary import Summary
 from orch_analysis.trace.limits import NotATraceError
 from orch_analysis.trace.windows import some_of
+from orch_storage import layout
 
 Location = str | os.PathLike[str]
 
 
-def analyze(*paths: Location, rank_from: str | None = None, window: int = -1) -> Summary:
+@public_errors()
+def analyze(
+    *paths: Location,
+    rank_from: str | None = None,
+    window: int = -1,
+    save: bool = False,
+    job: str | None = None,
+    store: Location | None = None,
+) -> Summary:
     """Summarise traces, a downloaded session, or py-spy and cProfile files.
 
     Args:
@@ -22,12 +34,26 @@ def analyze(*paths: Location, rank_from: str | None = None, window: int = -1) ->
         rank_from: Overrides the files' own ranks. `"order"` numbers the traces by name; anything
             else is a regular expression whose one group finds the rank in a path.
         window: Which recording to take where ranks have several: 1 is the oldest, -1 the newest.
+        save: Also store the traces and the result as a session.
+        job: That session's job. By default, the name of the first path.
+        store: Where it goes. By default, as for a `Client`.
 
     Raises:
         InputError: Nothing usable was found, or two files claim one rank.
     """
+    if save:
+        from orch.offline.saving import open_archive, save_session
+
+        archive = open_archive(os.fspath(store) if store else None)
     with analysed(paths, rank_from, window) as analysis:
+        if save:
+            save_session(archive, analysis, job or _job_name(os.fspath(paths[0])))
         return analysis.summary
+
+
+def _job_name(location: str) -> str:
+    path = PurePath(location.partition("?")[0]) if "://" in location else Path(location).resolve()
+    return path.name or "traces"
 
 
 @contextmanager
@@ -38,6 +64,16 @@ def analysed(paths: Sequence[Location], rank_from: str | None, window: int) -> I
 
 
 def _analyse(files: list[InputFile], rank_from: str | None, window: int) -> Analysis:
+    if manifests := [file for file in files if _is_manifest(file.path)]:
+        from orch.offline.sessions import analyse_session
+
+        analysis = analyse_session(manifests, window)
+        folders = {manifest.path.parent for manifest in manifests}
+        if outside := [file.name for file in files if folders.isdisjoint(file.path.parents)]:
+            analysis.summary.warnings.append(
+                f"Left out {some_of(outside)}: analyze other files apart from a session."
+            )
+        return analysis
     # Looking into a pipe would use it up.
     profiles = [file for file in files if file.path.is_file() and loose.recognise(file.path)]
     traces = [file for file in files if file not in profiles]
@@ -53,4 +89,10 @@ def _analyse(files: list[InputFile], rank_from: str | None, window: int) -> Anal
     except NotATraceError:
         if not profiles:
             raise
-    return Analysis(loose.summarise([file.path for file in profiles]), {}, {})
+    return Analysis(loose.summarise([file.path for file in profiles]), {})
+
+
+def _is_manifest(path: Path) -> bool:
+    """Other tools write files of this name too."""
+    head = read_head(path, 4096) if path.name == layout.MANIFEST else b""
+    return all(key in head for key in (b'"schema_version"', b'"scope"', b'"job"'))

@@ -19,7 +19,9 @@ STALL_TIMEOUT_S = 60.0
 _CONNECTIONS = 8
 _CHUNK_BYTES = 4 << 20
 # A bucket often holds checkpoints beside the traces, and only a name can rule those out cheaply.
-_WANTED = re.compile(r"\.(json|gz|trace|txt|folded|collapsed|raw|prof|pstats|parquet)$", re.I)
+_WANTED = re.compile(
+    r"\.(json|gz|trace|txt|folded|collapsed|raw|prof|pstats|parquet|msgpack)$", re.I
+)
 
 
 @contextmanager

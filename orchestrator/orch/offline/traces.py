@@ -32,8 +32,9 @@ _MAX_NAMED = 10
 class Analysis(NamedTuple):
     summary: Summary
     traces: dict[int, Path]
-    digests: dict[int, RankDigest]
-    """These two are by rank, and hold only what the summary covers."""
+    """By rank, for the window that the summary covers."""
+    notes: Sequence[str] = ()
+    """The summary's warnings about which files were taken, and their repairs."""
 
 
 class _Task(NamedTuple):
@@ -67,13 +68,10 @@ def analyse_traces(files: Sequence[InputFile], rank_from: str | None, window: in
     results = {rank: reduced[chosen[rank].name] for rank in sorted(chosen)}
     absent = _absent(chosen, windows, damaged)
     summary = merge([result.digest for result in results.values()], absent=absent)
-    summary.warnings += [*warnings, *_repairs(list(results.values())), *_skipped(unusable)]
+    warnings += [*_repairs(list(results.values())), *_skipped(unusable)]
+    summary.warnings += warnings
     paths = {file.name: file.path for file in files}
-    return Analysis(
-        summary,
-        traces={rank: paths[recording.name] for rank, recording in chosen.items()},
-        digests={rank: result.digest for rank, result in results.items()},
-    )
+    return Analysis(summary, {rank: paths[file.name] for rank, file in chosen.items()}, warnings)
 
 
 def _reduce_all(
@@ -122,13 +120,17 @@ def _nothing_usable(errors: list[InputError]) -> InputError:
     return type(errors[0])(f"{errors[0]}{others}")
 
 
-def _choose(windows: list[Window], number: int, warnings: list[str]) -> Window:
-    if not 1 <= abs(number) <= len(windows):
+def window_index(number: int, count: int) -> int:
+    if not 1 <= abs(number) <= count:
         raise InputError(
-            f"There is no window {number}: these traces hold {counted(len(windows), 'window')}. "
+            f"There is no window {number}: these files hold {counted(count, 'window')}. "
             "Count from 1 for the oldest, or from -1 for the newest."
         )
-    index = number - 1 if number > 0 else len(windows) + number
+    return number - 1 if number > 0 else count + number
+
+
+def _choose(windows: list[Window], number: int, warnings: list[str]) -> Window:
+    index = window_index(number, len(windows))
     if len(windows) > 1:
         others = [f"{i + 1} ({_describe(w)})" for i, w in enumerate(windows) if i != index]
         warnings.append(

@@ -1,0 +1,44 @@
+"""Analyses a copy of a stored session, with the code that merged it when it was live."""
+
+from collections.abc import Sequence
+
+from orch.merge.extras import rank_files
+from orch.merge.job import summarise
+from orch.offline.files import InputFile
+from orch.offline.traces import Analysis, analyse_traces, window_index
+from orch.publish import conclude
+from orch_analysis import records
+from orch_analysis.errors import InputError
+from orch_storage import layout
+from orch_storage.archive import SessionFolder
+from orch_storage.store import Store
+
+
+def analyse_session(manifests: Sequence[InputFile], window: int) -> Analysis:
+    """Where there are several, each session counts as a window."""
+    found = [(file, SessionFolder(Store(str(file.path.parent)))) for file in manifests]
+    found.sort(key=lambda pair: pair[1].find().id)
+    file, folder = found[window_index(window, len(found))]
+    manifest = folder.find()
+    if manifest.kind == "hang" or not manifest.artifacts:
+        raise InputError(f"Session {manifest.id} holds no capture to analyze. Try `orch show`.")
+    where = file.name.removesuffix(layout.MANIFEST)
+    traces = {
+        rank: InputFile(file.path.parent / artifact.key, where + artifact.key, artifact.size)
+        for rank, artifact in rank_files(manifest, records.trace_name).items()
+    }
+    if manifest.kind == "profile":
+        summary = summarise(folder, manifest)
+    elif traces:
+        summary = analyse_traces(list(traces.values()), r"rank-(\d+)\.pt", window=-1).summary
+    else:
+        raise InputError(f"Session {manifest.id} holds no traces. Try `orch show`.")
+    conclude(folder, manifest, summary)
+    if summary.session and "://" in where:
+        summary.session.url = where.rstrip("/")
+    if len(found) > 1:
+        summary.warnings.append(
+            f"This is session {manifest.id}, one of {len(found)} under these paths. "
+            "Name another's folder, or pick it with --window."
+        )
+    return Analysis(summary, {rank: trace.path for rank, trace in traces.items()})
