@@ -177,7 +177,7 @@ class Explainer:
 
 def unseen_reason(state: RankState, *, live: bool) -> str:
     if state.last is None:
-        return "no process was found" if live else "no usable dump"
+        return "its process has exited, or its node has no worker" if live else "no usable dump"
     return "; ".join(state.last.problems) or "no stack could be read"
 
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from orch_analysis.stacks.model import Stack
 
 WATCH_RECORD = "hang.json"
+MAX_PATIENCE_S = 1800
 
 
 class StackGroup(Struct, kw_only=True):

@@ -1,7 +1,6 @@
 """One view of sampled stacks, as tables, a flame graph or another viewer's file."""
 
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -93,12 +92,14 @@ class Stacks:
         return export.speedscope(named, self._profiles[0].unit)
 
 
-def select_ranks(profiles: list[Profile], ranks: Collection[int] | None) -> list[Profile]:
-    if ranks is None:
+def select_ranks(profiles: list[Profile], wanted: list[range] | None) -> list[Profile]:
+    if wanted is None:
         return profiles
-    if absent := sorted(set(ranks) - {_number(profile) for profile in profiles}):
-        raise InputError(f"No samples of rank or process {absent[0]}. {_choices(profiles)}")
-    return [profile for profile in profiles if _number(profile) in ranks]
+    numbered = [(number, p) for p in profiles if (number := _number(p)) is not None]
+    for some in wanted:
+        if not any(number in some for number, _ in numbered):
+            raise InputError(f"No samples of rank or process {some.start}. {_choices(profiles)}")
+    return [profile for number, profile in numbered if any(number in some for some in wanted)]
 
 
 def role_title(name: str, role: Role) -> str:
