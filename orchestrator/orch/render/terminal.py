@@ -20,7 +20,7 @@ _MAX_NOTES = 12
 
 
 def print_summary(summary: Summary, console: Console) -> None:
-    page = _Page(console)
+    page = Page(console)
     _verdict(page, summary)
     _stacks(page, summary)
     for table in tables(summary):
@@ -33,7 +33,7 @@ def print_summary(summary: Summary, console: Console) -> None:
         page.line(summary.session.url)
 
 
-class _Page:
+class Page:
     """Prints only Text objects, so nothing in a name is ever taken for markup."""
 
     def __init__(self, console: Console) -> None:
@@ -80,7 +80,7 @@ def _fit(cell: str, width: int, is_text: bool) -> str:
     return text.plain
 
 
-def _verdict(page: _Page, summary: Summary) -> None:
+def _verdict(page: Page, summary: Summary) -> None:
     findings = summary.findings[:_MAX_FINDINGS]
     for index, finding in enumerate(findings, 1):
         _finding(page, finding, f"{index}. " if len(findings) > 1 else "")
@@ -95,7 +95,7 @@ def _verdict(page: _Page, summary: Summary) -> None:
         page.paragraph(coverage)
 
 
-def _finding(page: _Page, finding: Finding, lead: str) -> None:
+def _finding(page: Page, finding: Finding, lead: str) -> None:
     cause = finding.cause.replace("_", " ")
     title = finding.title or f"{cause.capitalize()} on {numbered('rank', finding.ranks)}."
     page.paragraph(title, "bold red", lead)
@@ -117,6 +117,9 @@ def _cost(finding: Finding) -> str | None:
 
 def _no_finding(summary: Summary) -> str:
     """Claims no more than was looked at."""
+    if summary.stack_groups and summary.warnings:
+        # A look for a hang opens its warnings with why it names nobody.
+        return summary.warnings[0]
     timed = [rank for rank in summary.ranks if rank.step_ms is not None]
     if not timed:
         return "No finding."
@@ -138,7 +141,7 @@ def _coverage(summary: Summary) -> str:
     return ", ".join(parts) + "." if parts else ""
 
 
-def _stacks(page: _Page, summary: Summary) -> None:
+def _stacks(page: Page, summary: Summary) -> None:
     groups = summary.stack_groups
     # The smallest groups hold the culprits, and the largest shows where the rest wait.
     shown = groups if len(groups) <= _MAX_STACKS else [*groups[: _MAX_STACKS - 1], groups[-1]]
@@ -165,7 +168,7 @@ def _incomplete(summary: Summary) -> list[str]:
     ]
 
 
-def _notes(page: _Page, title: str, notes: list[str], colour: str) -> None:
+def _notes(page: Page, title: str, notes: list[str], colour: str) -> None:
     if notes:
         page.blank()
         page.paragraph(title, f"bold {colour}")
