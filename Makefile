@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH ?= torch==2.13.0
+
+.PHONY: setup minio demo test lint docs bench bench-faults soak test-install test-k8s
+
+setup: .venv/installed
+
+# An old pip takes minutes to resolve s3fs beside boto3.
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -qq --upgrade pip
+	$(BIN)/pip install -qq '$(TORCH)' --editable '.[dev]'
+	touch $@
+
+minio:
+	@scripts/conda-tool minio minio-server
+
+demo: setup
+	$(BIN)/orch demo
+
+test: setup
+	@scripts/conda-tool minio minio-server || echo "No MinIO: moto's server will stand in for it."
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	set -e; for file in benchmarks/bench_*.py; do $(BIN)/python -m benchmarks.$$(basename $$file .py); done
+
+bench-faults: setup
+	$(BIN)/python -m benchmarks.faults

@@ -1,0 +1,164 @@
+"""A seeded job that knows nothing of orch. It runs until it is ended.
+
+Every PERIOD steps it goes back to its first weights and seed, so its losses repeat exactly unless
+something has interfered. Each rank appends them to OUT/losses-RANK. A file that a test puts in OUT
+sets off an event.
+"""
+
+import argparse
+import copy
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader
+
+PERIOD = 16
+
+
+class Samples:
+    def __init__(self, rank, delay_s):
+        self.rank, self.delay_s = rank, delay_s
+
+    def __len__(self):
+        return PERIOD
+
+    def __getitem__(self, index):
+        return self.decode(index)
+
+    def decode(self, index):
+        time.sleep(self.delay_s)
+        generator = torch.Generator().manual_seed(1000 * self.rank + index)
+        return torch.randn(8, 32, generator=generator)
+
+
+class Subclassed(torch.optim.SGD):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+def make_optimizers(variant, model):
+    parameters = list(model.parameters())
+    if variant == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        return [ZeroRedundancyOptimizer(parameters, torch.optim.SGD, lr=0.1)]
+    if variant == "subclass":
+        torch.optim.SGD(parameters)
+        return [Subclassed(parameters, lr=0.1)]
+    if variant == "two":
+        return [torch.optim.SGD(parameters[:2], lr=0.1), torch.optim.SGD(parameters[2:], lr=0.05)]
+    if variant == "in-backward":
+        own = {parameter: torch.optim.SGD([parameter], lr=0.1) for parameter in parameters}
+
+        def update(parameter):
+            own[parameter].step()
+            own[parameter].zero_grad()
+
+        for parameter in parameters:
+            parameter.register_post_accumulate_grad_hook(update)
+        return []
+    return [] if variant == "inference" else [torch.optim.SGD(parameters, lr=0.1)]
+
+
+class Trainer:
+    def __init__(self, args):
+        self.out, self.variant = args.out, args.variant
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(32, 64), nn.Dropout(0.1), nn.Linear(64, 32))
+        self.first_weights = copy.deepcopy(self.layers.state_dict())
+        self.model = self.layers
+        if dist.is_initialized() and self.variant not in ("in-backward", "inference"):
+            self.model = nn.parallel.DistributedDataParallel(self.layers)
+        self.optimizers = make_optimizers(self.variant, self.model)
+        self.updates = [optimizer.step for optimizer in self.optimizers]
+        if args.compile:
+            self.model = torch.compile(self.model, backend="eager")
+            self.updates = [torch.compile(update, backend="eager") for update in self.updates]
+        self.scaler = torch.amp.GradScaler("cpu") if self.variant == "scaler" else None
+        self.own_profiler = None
+
+    def asked(self, event):
+        try:
+            (self.out / f"{event}-{self.rank}").unlink()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def step(self, batch):
+        self.events()
+        if self.variant == "inference":
+            with torch.no_grad():
+                return nn.functional.mse_loss(self.model(batch), batch)
+        for part in batch.chunk(2 if self.variant == "accumulate" else 1):
+            loss = nn.functional.mse_loss(self.model(part), part)
+            (self.scaler.scale(loss) if self.scaler else loss).backward()
+        if self.scaler:
+            if self.asked("overflow"):
+                self.layers[0].weight.grad.fill_(float("inf"))
+            self.scaler.step(self.optimizers[0])
+            self.scaler.update()
+        else:
+            for update in self.updates:
+                update()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        return loss
+
+    def events(self):
+        if self.own_profiler:
+            self.own_profiler.step()
+        if self.asked("profile"):
+            self.own_profiler = torch.profiler.profile(
+                schedule=torch.profiler.schedule(wait=0, warmup=3, active=2, repeat=1),
+                on_trace_ready=lambda p: p.export_chrome_trace(f"{self.out}/own-{self.rank}.json"),
+            )
+            self.own_profiler.start()
+        if self.asked("exit"):
+            os._exit(1)
+        if self.asked("report"):
+            frames = torch._dynamo.utils.counters["frames"]["total"]
+            state = f"{torch.autograd._profiler_enabled()} {frames}"
+            (self.out / f".state-{self.rank}").write_text(state)
+            (self.out / f".state-{self.rank}").rename(self.out / f"state-{self.rank}")
+        while (self.out / f"block-{self.rank}").exists():
+            time.sleep(0.05)
+
+
+def train(args):
+    trainer = Trainer(args)
+    delay_s = args.slow_s if trainer.rank == args.slow_rank else args.delay_s
+    loader = DataLoader(Samples(trainer.rank, delay_s), batch_size=None, num_workers=args.workers)
+    with (args.out / f"losses-{trainer.rank}").open("w", buffering=1) as losses:
+        while True:
+            trainer.layers.load_state_dict(trainer.first_weights)
+            torch.manual_seed(trainer.rank)
+            for batch in loader:
+                print(trainer.step(batch).item().hex(), file=losses)
+
+
+def spawned(rank, args):
+    dist.init_process_group("gloo", f"file://{args.out}/store", rank=rank, world_size=args.spawn)
+    train(args)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--variant", default="plain")
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--spawn", type=int)
+    parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument("--delay-s", type=float, default=0.02)
+    parser.add_argument("--slow-rank", type=int)
+    parser.add_argument("--slow-s", type=float, default=0.06)
+    arguments = parser.parse_args()
+    if arguments.spawn:
+        torch.multiprocessing.spawn(spawned, (arguments,), arguments.spawn)
+    elif "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    train(arguments)

@@ -1,0 +1,95 @@
+"""Real jobs for tests."""
+
+import os
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.processes import ORCH, end_tree, free_port, wait_for
+
+JOBS = Path(__file__).parents[1] / "jobs"
+PERIOD = 16
+
+
+class LiveJob:
+    """Runs a script of tests/jobs, whose first argument is a folder for its output.
+
+    With `ranks=None` it is started by plain Python, and not by torchrun.
+    """
+
+    def __init__(
+        self, out, *args, script="train.py", ranks=2, agent=True, env=None, launcher=(), run=()
+    ):
+        self.out = Path(out)
+        self.out.mkdir(parents=True, exist_ok=True)
+        self.name = f"job-{secrets.token_hex(4)}"
+        self.ranks = range(ranks or 1)
+        command = [sys.executable]
+        if ranks:
+            command += ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+            command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+            command += [f"--rdzv-id={self.name}", *launcher]
+        command += [str(JOBS / script), str(self.out), *map(str, args)]
+        if agent:
+            command = [*ORCH, "run", "--job", self.name, *run, "--", *command]
+        self.log = self.out / "log"
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                command,
+                env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
+                stdout=log,
+                stderr=log,
+                stdin=subprocess.DEVNULL,
+            )
+
+    def __enter__(self):
+        try:
+            self.wait_for_steps(PERIOD)
+        except BaseException:
+            self.end()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.end()
+
+    def end(self):
+        end_tree(self.process)
+
+    def losses(self, rank=0):
+        path = self.out / f"losses-{rank}"
+        return path.read_text().split("\n")[:-1] if path.exists() else []
+
+    def wait_for_steps(self, count):
+        """Until every rank has made that many more."""
+        goals = {rank: len(self.losses(rank)) + count for rank in self.ranks}
+
+        def reached():
+            assert self.process.poll() is None, f"the job ended:\n{self.log.read_text()}"
+            return all(len(self.losses(rank)) >= goal for rank, goal in goals.items())
+
+        wait_for(reached, f"{count} steps", timeout_s=150)
+
+    def trigger(self, event, rank):
+        """Sets off one of the job's events, and waits until the rank has taken it."""
+        flag = self.out / f"{event}-{rank}"
+        flag.touch()
+        wait_for(lambda: not flag.exists(), event)
+
+    def state(self, rank=0):
+        """Whether a torch profiler is running in the rank, and how many frames were compiled."""
+        path = self.out / f"state-{rank}"
+        path.unlink(missing_ok=True)
+        self.trigger("report", rank)
+        wait_for(path.exists, "the rank's state")
+        profiling, compiled = path.read_text().split()
+        return profiling == "True", int(compiled)
+
+    def assert_unharmed(self):
+        """It still trains, no profiler is left on, and every loss is as it was unprofiled."""
+        self.wait_for_steps(3)
+        for rank in self.ranks:
+            wait_for(lambda rank=rank: not self.state(rank)[0], "the profiler to stop", 30)
+            losses = self.losses(rank)
+            assert losses == [losses[step % PERIOD] for step in range(len(losses))]
