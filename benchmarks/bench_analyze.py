@@ -3,6 +3,7 @@
 Run it whole, or name parts: python benchmarks/bench_analyze.py hta size merge digest
 """
 
+import compileall
 import gzip
 import json
 import re
@@ -138,6 +139,9 @@ PARTS: dict[str, Callable[[Path], Iterator[Figure]]] = {
 
 
 def main(names: list[str]) -> int:
+    # pip compiles what it installs, HTA included, but not an editable install.
+    for package in ("analysis", "orchestrator", "storage"):
+        compileall.compile_dir(HERE.parent / package, quiet=1)
     missed = 0
     with tempfile.TemporaryDirectory(prefix="orch-bench-") as scratch:
         for name in names or PARTS:

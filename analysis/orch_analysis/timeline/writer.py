@@ -56,7 +56,7 @@ def write_timeline(
     """
     ranks = choose_ranks(list(sources), summary, max_bytes)
     known = {rank.rank: rank for rank in summary.ranks}
-    with igzip.open(out, "wb") if compress else nullcontext(out) as sink:  # type: ignore[no-untyped-call]
+    with igzip.open(out, "wb") if compress else nullcontext(out) as sink:
         writer = _Writer(sink, steps)
         for index, rank in enumerate(ranks):
             budget = None

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from orch_analysis.trace import dialects
 from orch_analysis.trace.buffers import Column, Numbering, Times, nanoseconds
-from orch_analysis.trace.events import NO_JSON, Args, ParsedEvent, Slicer
+from orch_analysis.trace.events import NO_JSON, Args, CollectiveArgs, ParsedEvent, Slicer
 from orch_analysis.trace.model import (
     ABSENT,
     GPU_WORK,
@@ -73,7 +73,7 @@ class TraceBuilder:
 
     def _add_rare_args(self, args: list[Args]) -> None:
         for row, a in enumerate(args, self._rows):
-            if a.collective:
+            if a.collective and isinstance(a, CollectiveArgs):
                 self._comms[row] = dialects.comm_args_of(a)
             if a.flops:
                 self._flops[row] = a.flops

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import msgspec
 
-from orch_analysis.trace.events import Args
+from orch_analysis.trace.events import CollectiveArgs
 from orch_analysis.trace.model import CommArgs, Inputs, Kind, Track
 
 STEP_PREFIX = "ProfilerStep#"
@@ -51,7 +51,7 @@ def inputs_of(dims: bytes, types: bytes) -> Inputs:
     return Inputs(*(msgspec.json.format(raw or b"[]", indent=-1).decode() for raw in (dims, types)))
 
 
-def comm_args_of(args: Args) -> CommArgs:
+def comm_args_of(args: CollectiveArgs) -> CommArgs:
     return CommArgs(
         name=args.collective or "",
         group=None if args.group in (None, "") else str(args.group),

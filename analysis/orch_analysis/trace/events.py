@@ -16,6 +16,9 @@ Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 NO_JSON = Raw()
 
+# Decoding a batch twice costs what the lean decoder saves on five, so the full one stays a while.
+_FULL_BATCHES = 32
+
 # Up to here a float holds microseconds to the nanosecond. Kineto's base time keeps `ts` below it.
 EXACT_BELOW_US = float(2**43)
 
@@ -38,6 +41,9 @@ class Args(Struct, frozen=True, gc=False):
     device_type: Int64 = field(default=ABSENT, name="Device Type")
 
     collective: str | None = field(default=None, name="Collective name")
+
+
+class CollectiveArgs(Args, frozen=True, gc=False):
     group: str | int | None = field(default=None, name="Process Group Name")
     group_description: str | None = field(default=None, name="Process Group Description")
     group_size: int | None = field(default=None, name="Group size")
@@ -68,6 +74,10 @@ class Event(Struct, gc=False):
 
 class ParsedEvent(Event, gc=False):
     args: Args = Args()
+
+
+class CollectiveEvent(ParsedEvent, gc=False):
+    args: CollectiveArgs = CollectiveArgs()
 
 
 class WholeEvent(Event, gc=False):
@@ -130,6 +140,27 @@ class EventDecoder(Generic[E]):
     def _count_unusable(self, given: dict[str, Raw], usable: dict[str, Raw]) -> None:
         lost = [key for key in given.keys() - usable.keys() if bytes(given[key]) != b"null"]
         self._notes.counts[Repair.FIELD_TYPE] += len(lost)
+
+
+class ParsingDecoder:
+    """Reads collectives' many fields only in the stretches of a file that have collectives."""
+
+    def __init__(self, notes: Notes) -> None:
+        self._lean = EventDecoder(ParsedEvent, notes)
+        self._full = EventDecoder(CollectiveEvent, notes)
+        self._notes = notes
+        self._full_batches_left = 0
+
+    def __call__(self, text: bytes) -> list[ParsedEvent]:
+        if not self._full_batches_left:
+            counts = self._notes.counts.copy()
+            events = self._lean(text)
+            if not [event for event in events if event.args.collective]:
+                return events
+            self._notes.counts = counts
+            self._full_batches_left = _FULL_BATCHES
+        self._full_batches_left -= 1
+        return list(self._full(text))
 
 
 def _members(value: Raw) -> dict[str, Raw] | None:

@@ -9,7 +9,7 @@ from orch_analysis.errors import InputError
 from orch_analysis.trace import limits
 from orch_analysis.trace.columns import TraceBuilder
 from orch_analysis.trace.document import BLOCK_BYTES, Document
-from orch_analysis.trace.events import EventDecoder, ParsedEvent, Slicer, WholeEvent
+from orch_analysis.trace.events import EventDecoder, ParsedEvent, ParsingDecoder, Slicer, WholeEvent
 from orch_analysis.trace.metadata import read_metadata
 from orch_analysis.trace.model import Trace
 from orch_analysis.trace.notes import Loss
@@ -59,7 +59,7 @@ def starts_like_a_trace(path: Path) -> bool:
 
 def _parsed(document: Document) -> Iterator[list[ParsedEvent]]:
     is_trace = False
-    for events in document.batches(EventDecoder(ParsedEvent, document.notes)):
+    for events in document.batches(ParsingDecoder(document.notes)):
         if TIMELINE_KEY in document.metadata:
             raise limits.NotATraceError("it is a merged timeline. Name the ranks' own traces.")
         is_trace = is_trace or not document.is_bare_array or any(event.ph for event in events)

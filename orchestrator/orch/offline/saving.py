@@ -47,6 +47,6 @@ def _gzipped(path: Path, scratch: Path) -> Path:
     with path.open("rb") as source:
         if source.peek().startswith(GZIP_MAGIC):
             return path
-        with igzip.open(scratch, "wb") as packed:  # type: ignore[no-untyped-call]
+        with igzip.open(scratch, "wb") as packed:
             shutil.copyfileobj(source, packed)
     return scratch

@@ -1,3 +1,4 @@
+import gc
 import os
 from typing import Annotated
 
@@ -37,7 +38,11 @@ def command(
     """Summarise traces from anywhere, a downloaded session, or py-spy and cProfile files."""
     # numpy would start a spinning thread for each core, and a process with threads cannot fork.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # What imports make is never garbage, so the collector need not walk it, now or at exit.
+    gc.disable()
     from orch.offline import analyze
 
+    gc.freeze()
+    gc.enable()
     summary = analyze(*paths, rank_from=rank_from, window=window, save=save, job=job, store=store)
     finish_with_summary(summary, as_json)
