@@ -1,23 +1,18 @@
 """`orch hang` and `orch stacks`, as a user runs them."""
 
 import json
-import os
-import subprocess
-import sys
 import uuid
 from xml.etree import ElementTree
 
 import pytest
 
+from tests.support import processes
 from tests.support.hung import hung_job
 
 
 def orch(folder, *arguments, status=0):
-    environment = os.environ | {"ORCH_STORE": str(folder / "store")}
-    command = [sys.executable, "-m", "orch", *map(str, arguments)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=folder)
-    assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr
+    store = {"ORCH_STORE": str(folder / "store")}
+    done = processes.orch(*arguments, env=store, status=status, cwd=folder)
     return json.loads(done.stdout) if "--json" in arguments else done.stdout + done.stderr
 
 

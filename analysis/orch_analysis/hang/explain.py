@@ -113,7 +113,9 @@ class Explainer:
             case "device":
                 done = any(w.passed and state.rank in w.waiters for w in self.waits)
                 first = self._operation(state.pending[0], state)
-                return f"still in {first}{at}{', which other members have finished' * done}"
+                if done:
+                    return f"still in {first}{at}, which other members have finished"
+                return f"waiting in {first}{at}"
             case "dumped":
                 return "no operation under way, so the delay is outside communication"
             case _ if state.stuck_loader:
@@ -127,7 +129,7 @@ class Explainer:
 
     def _chains(self, direct: list[Wait], blame: Blame) -> Iterator[str]:
         """Each rank's first wait, those for the culprits first."""
-        told = set(blame.ranks) if blame.kind == "absent" else set()
+        told = set(blame.ranks) if blame.kind in ("absent", "deadlock") else set()
         indirect = [wait for wait in self.waits if wait.absent or wait.unknown]
         indirect.sort(key=lambda wait: -len(wait.waiters))
         for wait in direct + indirect:

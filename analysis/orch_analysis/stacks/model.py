@@ -24,7 +24,9 @@ class Frame(NamedTuple):
         """For instance `data.py:52 in decode`."""
         if not self.file:
             return self.function
-        return f"{self.file_name}{f':{self.line}' if self.line else ''} in {self.function}"
+        # As in a traceback. Only some sources put a method's class before its name.
+        name = self.function.rpartition(".")[2] if self.file.endswith(".py") else self.function
+        return f"{self.file_name}{f':{self.line}' if self.line else ''} in {name}"
 
 
 Stack = tuple[Frame, ...]

@@ -88,7 +88,7 @@ def test_the_training_thread_is_found_without_an_agent(session):
     _, (healthy, slow) = session
     assert max(activity(slow), key=activity(slow).get) == "data_loading"
     line = name_line([Pick(healthy)], activity_name="forward")
-    assert line.location == "job.py:11 in Model.forward"
+    assert line.location == "job.py:11 in forward"
 
 
 def test_top_functions_keep_loader_workers_apart(session):
