@@ -1,8 +1,6 @@
 """The two halves of an analysis: reduce each rank where its files are, then merge the digests."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from heapq import nlargest
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
@@ -15,21 +13,19 @@ from orch_analysis.across.job import Job
 from orch_analysis.errors import InputError
 from orch_analysis.metrics import NodeDigest, reduce_process
 from orch_analysis.overhead import overhead
-from orch_analysis.rank.digest import Phase, RankDigest, decode_digest, encode_digest
+from orch_analysis.rank.agent import add_agent, stack_intervals, with_peers
+from orch_analysis.rank.digest import RankDigest, decode_digest, encode_digest
 from orch_analysis.rank.reduce import add_trace
-from orch_analysis.rank.steps import boundary_steps
 from orch_analysis.records import AgentRecord, RankRecord
 from orch_analysis.stacks.digest import reduce_stacks
 from orch_analysis.stacks.functions import top_functions
-from orch_analysis.stacks.model import Interval
-from orch_analysis.summary import NamedRange, RankStatus, RankSummary, Summary
+from orch_analysis.summary import RankStatus, RankSummary, Summary
 from orch_analysis.trace import Trace, read_trace
 from orch_analysis.verdict import diagnose
 
 __all__ = ["RankDigest", "decode_digest", "encode_digest", "merge", "reduce_rank", "reduce_trace"]
 
 CUT_OFF = "the trace is cut off"
-HISTORY_STEPS = 100
 
 
 def reduce_trace(trace: Trace, rank: int, partial_reason: str | None = None) -> RankDigest:
@@ -40,7 +36,7 @@ def reduce_trace(trace: Trace, rank: int, partial_reason: str | None = None) -> 
         world_size=metadata.world_size,
         node=metadata.host,
         partial_reason=partial_reason or (CUT_OFF if trace.cut_off else None),
-        groups=_with_peers(rank, [group.ranks or () for group in metadata.groups]),
+        groups=with_peers(rank, [group.ranks or () for group in metadata.groups]),
     )
     add_trace(digest, trace)
     return digest
@@ -52,17 +48,9 @@ def reduce_rank(folder: Path) -> RankDigest:
     digest = RankDigest(rank=record.rank, world_size=record.world_size, node=record.node)
     intervals = None
     if agent := record.agent:
-        digest.agent, digest.steps = _trimmed(agent), boundary_steps(agent)
-        digest.young_collections = sum(
-            pause.what != "gen2" and record.start_ns <= pause.start_ns < record.end_ns
-            for pause in agent.gc_pauses
-        )
-        digest.groups = _with_peers(record.rank, _active_groups(agent))
-        digest.ranges = [
-            NamedRange(name=r.name, count=r.count, total_ms=r.total_ns / 1e6) for r in agent.ranges
-        ]
+        add_agent(digest, agent, record)
         digest.overhead = overhead(agent, _raw_bytes(folder, record))
-        intervals = list(_intervals(agent)) or None
+        intervals = list(stack_intervals(agent)) or None
     if (path := folder / records.trace_name(record.rank)).exists():
         _add_trace_file(digest, path, agent)
     digest.process = reduce_process(folder, record.start_ns, record.end_ns)
@@ -117,43 +105,8 @@ def _add_trace_file(digest: RankDigest, path: Path, agent: AgentRecord | None) -
     add_trace(digest, trace, agent)
 
 
-def _trimmed(agent: AgentRecord) -> AgentRecord:
-    """Only the recent history and its longest collections, which keeps a digest small."""
-    earliest = (agent.lead_in_step or agent.first_step or 0) - HISTORY_STEPS
-    boundaries = [boundary for boundary in agent.boundaries if boundary.step >= earliest]
-    since_ns = boundaries[0].time_ns if boundaries else 0
-    recent = [pause for pause in agent.gc_pauses if pause.start_ns >= since_ns]
-    longest = nlargest(HISTORY_STEPS, recent, key=lambda pause: pause.duration_ns)
-    return msgspec.structs.replace(agent, boundaries=boundaries, gc_pauses=longest, ranges=[])
-
-
 def _raw_bytes(folder: Path, record: RankRecord) -> int:
     """The files that the samplers wrote, so that a digest stored beside them changes nothing."""
     names = {records.trace_name(record.rank), *(stack.name for stack in record.stacks)}
     raw = [p for p in folder.iterdir() if p.name in names or p.suffix in (".prof", ".parquet")]
     return sum(path.stat().st_size for path in raw)
-
-
-def _with_peers(rank: int, groups: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
-    return sorted({tuple(sorted(group)) for group in groups if len(group) > 1 and rank in group})
-
-
-def _active_groups(agent: AgentRecord) -> list[list[int]]:
-    window = [b.sequences for b in agent.boundaries if b.step >= (agent.first_step or 0)] or [{}]
-    idle = {name for name, first in window[0].items() if window[-1].get(name) == first}
-    return [ranks for name, ranks in agent.groups.items() if name not in idle]
-
-
-def _intervals(agent: AgentRecord) -> Iterator[Interval]:
-    """The window's steps, with garbage collections set apart so that their line can be named."""
-    window = range(agent.first_step or 0, agent.end_step or 0)
-    for start, end in pairwise(agent.boundaries):
-        if start.step not in window:
-            continue
-        since_ns = start.time_ns
-        for pause in agent.gc_pauses:
-            if since_ns <= pause.start_ns < end.time_ns:
-                yield Interval(since_ns, pause.start_ns, start.step)
-                since_ns = min(pause.start_ns + pause.duration_ns, end.time_ns)
-                yield Interval(pause.start_ns, since_ns, start.step, Phase.GC.label)
-        yield Interval(since_ns, end.time_ns, start.step)

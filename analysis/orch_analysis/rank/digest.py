@@ -16,7 +16,7 @@ from orch_analysis.stacks.model import StackDigest
 from orch_analysis.summary import GpuIdle, GpuTime, NamedRange
 
 # Raise this whenever a field or its meaning changes.
-DIGEST_VERSION = 2
+DIGEST_VERSION = 3
 _HEADER = f"orch-digest {DIGEST_VERSION}\n".encode()
 
 
@@ -129,6 +129,8 @@ class RankDigest(Struct, kw_only=True):
     ranges: list[NamedRange] = []
     agent: AgentRecord | None = None
     """With its history trimmed."""
+    history_ms: list[float] = []
+    """The mean step time in successive stretches before any profiler ran, oldest first."""
     young_collections: int = 0
     """How many collections in the window were short of a full one."""
     stacks: StackDigest | None = None

@@ -7,7 +7,7 @@ import numpy as np
 from orch_analysis.across.job import Job
 from orch_analysis.summary import Finding
 from orch_analysis.verdict.comparison import Comparison
-from orch_analysis.verdict.prediction import predicted_step_ms
+from orch_analysis.verdict.prediction import Predictor
 from orch_analysis.verdict.replay import Replay
 from orch_analysis.verdict.rules import (
     backward,
@@ -70,7 +70,8 @@ def _priced(view: Comparison, suspects: Sequence[Suspect]) -> Iterable[Finding]:
         return
     replay = Replay(view)
     everything = np.sum([suspect.excess.ms for suspect in suspects], axis=0)
-    now_ms, ideal_ms = replay.step_ms(0 * everything), replay.step_ms(everything)
+    predictor = Predictor(view, replay)
+    now_ms, ideal_ms = predictor.profiled_ms, replay.step_ms(everything)
     for suspect in suspects:
         own = suspect.excess.ms
         if len(suspects) == 1:
@@ -78,7 +79,9 @@ def _priced(view: Comparison, suspects: Sequence[Suspect]) -> Iterable[Finding]:
         else:
             saving_ms = now_ms - replay.step_ms(own)
             cost_ms = max(replay.step_ms(everything - own) - ideal_ms, saving_ms)
-        if cost_ms < MIN_COST_SHARE * view.step_ms:
+        # Noise comes in bursts too, so those count only if the job really waited for them.
+        is_sporadic = suspect.excess.pattern in ("bursts", "rotating")
+        if (saving_ms / 2 if is_sporadic else cost_ms) < MIN_COST_SHARE * view.step_ms:
             continue
         evidence = list(suspect.evidence)
         if saving_ms < cost_ms / 2:
@@ -89,9 +92,7 @@ def _priced(view: Comparison, suspects: Sequence[Suspect]) -> Iterable[Finding]:
             cost_ms=round(cost_ms, 2),
             ranks=view.ranks(suspect.excess.culprits),
             location=suspect.location,
-            predicted_step_ms=round(predicted_step_ms(view, now_ms, saving_ms), 2)
-            if can_predict
-            else None,
+            predicted_step_ms=round(predictor.step_ms(saving_ms), 2) if can_predict else None,
             title=suspect.title,
             evidence=evidence,
             advice=suspect.advice,

@@ -85,8 +85,10 @@ def waiting(view: Comparison, excess: Excess) -> list[str]:
     ]
     if not all(waits):
         return []
-    theirs, own = (ms(float(np.median(side))) for side in waits)
-    return [f"The others wait {theirs} a step for ranks to arrive, against {own} there."]
+    theirs, own = (float(np.median(side)) for side in waits)
+    if theirs <= own:
+        return []
+    return [f"The others wait {ms(theirs)} a step for ranks to arrive, against {ms(own)} there."]
 
 
 def is_device_time(view: Comparison, excess: Excess) -> bool:

@@ -21,7 +21,7 @@ from benchmarks.faults.job.faults import Faults
 from benchmarks.faults.job.strategies import STRATEGIES
 from benchmarks.faults.scenario import Scenario
 
-HISTORY_STEPS = 20
+HISTORY_STEPS = 24
 TIMED_STEPS = 12
 ROUNDS = 2
 
@@ -76,8 +76,10 @@ class Trainer:
 
 def train_until_asked(trainer: Trainer, folder: Path) -> None:
     """Ranks agree on their last step through a file, since a collective would be profiled."""
-    last = folder / "last-step"
+    last, parent = folder / "last-step", os.getppid()
     while not (last.exists() and trainer.faults.step >= int(last.read_text())):
+        if os.getppid() != parent:
+            sys.exit("The benchmark has gone.")
         trainer.step()
         if trainer.faults.rank == 0 and (folder / "measure").exists() and not last.exists():
             (folder / "draft").write_text(str(trainer.faults.step + 3))

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 
 from benchmarks.faults.scenario import Fault, Scenario
 
-# Writing an object, and letting the collector find it, takes about this long.
-_CHURN_S = 0.5e-6
+# Making an object, and the collections that it sets off, take about this long.
+_CHURN_S = 0.4e-6
 
 
 class Faults:
@@ -35,7 +35,10 @@ class Faults:
     def prepared(self, step_s: float) -> Iterator[None]:
         """Sizes the faults by a healthy step."""
         self.step_s = step_s
-        if (fault := self.own("gc")) and fault.style == "collect":
+        if fault := self.own("gc"):
+            # Otherwise one collection of torch's own objects would take several steps.
+            gc.freeze()
+        if fault and fault.style == "collect":
             self._grow_heap(fault.size * fault.period * step_s)
         if fault := self.own("hog"):
             # It ends by itself once this process has gone.
@@ -84,9 +87,8 @@ class Faults:
         return int(self.seconds("gc") / _CHURN_S) if fault and fault.style == "churn" else 0
 
     def _grow_heap(self, collection_s: float) -> None:
-        gc.freeze()
         while True:
-            self.ballast += [[index] for index in range(50_000)]
+            self.ballast += [[index] for index in range(20_000)]
             started = time.thread_time()
             gc.collect()
             if time.thread_time() - started >= collection_s:

@@ -70,6 +70,16 @@ def test_only_the_silence_before_a_collective_ends_is_communication():
     ) == {"backward": 40, "communication": 30}
 
 
+def test_a_wait_counts_though_its_end_was_recorded_late():
+    assert phases_of(
+        at(BACKWARD, 0, 10),
+        at("c10d::allreduce_", 9, 10),
+        span("gloo:all_reduce", 11, 72, tid=7),
+        span("Optimizer.step#SGD.step", 70, 80),
+        at("aten::add_", 70, 80),
+    ) == {"backward": 10, "communication": 62, "optimizer": 8}
+
+
 def test_a_collective_that_ends_under_work_is_hidden():
     events = (
         at("c10d::allreduce_", 0, 1),

@@ -13,6 +13,9 @@ from orch_analysis.rank.events import Events, Tag
 from orch_analysis.spans import Ints, Spans
 from orch_analysis.trace.model import Kind
 
+_LONG_SILENCE_NS = 1_000_000
+_SILENCES_LOOKED_AT = 3
+
 
 def gloo_operations(events: Events, work: Timeline) -> Found:
     trace, rows = events.trace, events.tagged(Tag.GLOO)
@@ -27,7 +30,11 @@ def gloo_operations(events: Events, work: Timeline) -> Found:
         size = input_bytes(trace.input_table, int(trace.inputs[row]))
         described.append((Channel(kind=kind, flow=flow), size))
     start_ns = _gloo_starts(events, rows)
-    blocked_ns = silence_before(start_ns, events.end[rows], busy, marks)
+    end_ns = events.end[rows]
+    blocked_ns = silence_before(start_ns, end_ns, busy, marks)
+    elsewhere = trace.track[rows] != events.training_track
+    late_ns = np.where(elsewhere, _silence_before_late_end(start_ns, end_ns, busy, marks), -1)
+    blocked_ns = np.maximum(blocked_ns, late_ns)
     return Found(rows, start_ns, start_ns, 0 * rows, blocked_ns, described)
 
 
@@ -54,6 +61,24 @@ def _host_activity(events: Events) -> tuple[Spans, Ints]:
     )
     busy = events.spans(rows[~holds_one | events.has(rows, Tag.DATA)])
     return busy, np.sort(np.append(events.start[rows], events.end[rows[~calls]]))
+
+
+def _silence_before_late_end(start: Ints, end: Ints, busy: Spans, marks: Ints) -> Ints:
+    """gloo's thread wakes the rank and then records the end: late, if it lost its core between.
+
+    So a long silence that ended just before an operation did was a wait for that operation.
+    """
+    long = np.flatnonzero(np.diff(marks) >= _LONG_SILENCE_NS)
+    long = long[~busy.covers(marks[long])]
+    blocked = np.full(len(end), -1)
+    for back in range(1, min(len(long), _SILENCES_LOOKED_AT) + 1):
+        at = long[(np.searchsorted(marks[long], end) - back).clip(min=0)]
+        since, until = np.maximum(marks[at], start), marks[at + 1]
+        was_wait = (until <= end) & (
+            until - since >= np.maximum(2 * (end - until), _LONG_SILENCE_NS)
+        )
+        blocked = np.where(was_wait, end - since, blocked)
+    return blocked
 
 
 def _flows(events: Events, rows: Ints, work: Timeline) -> tuple[Ints, Ints]:

@@ -4,14 +4,16 @@ import numpy as np
 
 from orch_analysis.across.wording import capitalised, ms
 from orch_analysis.records import BusyProcess
+from orch_analysis.spans import Floats
 from orch_analysis.verdict.comparison import WORK, Comparison, total
 from orch_analysis.verdict.excess import MIN_HOST_MS, Excess, on_ranks
 from orch_analysis.verdict.suspect import Suspect, waiting, who
 
 MIN_STEP_SHARE = 0.12
-# Time spent waiting for a core, over time spent running.
+# A stretch is the time spent waiting for a core over the time spent running.
 MIN_STRETCH = 0.4
-MIN_RIVAL_CORES = 0.3
+MIN_STRETCH_RATIO = 1.7
+MIN_RIVAL_CORES = 0.25
 ADVICE = (
     "Stop or move the competing process, or give the ranks cores of their own. "
     "Check CPU affinity and the container's CPU limit too."
@@ -22,31 +24,39 @@ def find(view: Comparison) -> Suspect | None:
     """Ranks that outnumber the cores delay each other. That alone is no finding against any."""
     if np.isnan(view.core_wait).any():
         return None
-    lost = view.time - view.net
-    lost_ms = np.median(lost.sum(axis=2), axis=1)
     stretch = np.median(view.core_wait / np.maximum(view.cpu, 1e-3), axis=1)
-    beyond_own = stretch - np.array([_own_stretch(view, position) for position in view.everyone])
-    starved = (beyond_own >= MIN_STRETCH) & (
-        lost_ms >= max(MIN_STEP_SHARE * view.step_ms, MIN_HOST_MS)
-    )
-    if not starved.any():
-        return None
-    starved |= (stretch >= 0.6 * stretch[starved].max()) & (beyond_own > 0)
-    culprits, peers = np.flatnonzero(starved).tolist(), np.flatnonzero(~starved).tolist()
-    rivals = _rivals(view, culprits)
-    stands_out = bool(peers) and stretch[culprits].min() > 2 * np.median(stretch[peers])
-    if sum(rival.cpu_cores for rival in rivals) < MIN_RIVAL_CORES and not stands_out:
-        return None
+    own = np.array([_own_stretch(view, position) for position in view.everyone])
+    calm = np.sort(stretch)[(len(stretch) - 1) // 2]
+    usual = np.maximum(own, calm)
+    culprits = _starved(view, stretch, usual, MIN_STRETCH_RATIO * calm)
+    # With no rival in sight, as under a CPU limit, it must be plainer.
+    if culprits and (
+        _rivals(view, culprits) or (stretch - usual)[culprits].min() >= 2 * MIN_STRETCH
+    ):
+        return _accuse(view, culprits, 1 - np.minimum(calm / np.maximum(stretch, 1e-9), 1))
+    culprits = _starved(view, stretch, own, 0)
+    if len(culprits) == len(stretch) and _is_hogged(view):
+        return _accuse(view, culprits, 1 - own / stretch)
+    return None
 
+
+def _starved(view: Comparison, stretch: Floats, usual: Floats, least: float) -> list[int]:
+    lost_ms = np.median((view.time - view.net).sum(axis=2), axis=1)
+    matters = lost_ms >= max(MIN_STEP_SHARE * view.step_ms, MIN_HOST_MS)
+    return np.flatnonzero(matters & (stretch >= np.maximum(usual + MIN_STRETCH, least))).tolist()
+
+
+def _accuse(view: Comparison, culprits: list[int], avoidable: Floats) -> Suspect:
+    """`avoidable` is the share of each rank's wait that it would not have without the rival."""
     slow = on_ranks(view, culprits)
-    share = np.where(starved, beyond_own / np.maximum(stretch, 1e-9), 0)
+    peers = np.flatnonzero(~slow[:, 0]).tolist()
     excess = Excess(
         pattern="steady" if peers else "alike",
         phases=WORK,
         culprits=culprits,
         peers=peers,
         slow=slow,
-        ms=lost * share[:, None, None],
+        ms=(view.time - view.net) * (slow * avoidable[:, None])[:, :, None],
         slow_ms=float(total(view.time, WORK)[slow].mean()),
         usual_ms=None,
     )
@@ -54,7 +64,10 @@ def find(view: Comparison) -> Suspect | None:
     evidence = [
         f"The training thread waits {ms(view.core_wait[slow].mean())} a step for a core{others}.",
         *waiting(view, excess),
-        *(f"{p.name} (pid {p.pid}) uses {p.cpu_cores:.1f} cores on the node." for p in rivals[:3]),
+        *(
+            f"{rival.name} (pid {rival.pid}) uses {rival.cpu_cores:.1f} cores on the node."
+            for rival in _rivals(view, culprits)[:3]
+        ),
     ]
     title = f"{capitalised(who(view, excess))} cannot get enough CPU."
     return Suspect(
@@ -67,13 +80,21 @@ def _own_stretch(view: Comparison, position: int) -> float:
     name = view.digests[position].node
     node = view.job.nodes.get(name or "")
     if node is None or not node.cpu_count:
-        return float(view.job.ranks_on[name] - 1)
+        return 0.0 if view.job.ranks_on[name] <= 2 else 1.0
     unseen = (view.job.world_size or 0) - len(view.job.digests) if len(view.job.nodes) == 1 else 0
     return float(-(-(view.job.ranks_on[name] + max(unseen, 0)) // node.cpu_count) - 1)
 
 
 def _rivals(view: Comparison, culprits: list[int]) -> list[BusyProcess]:
     names = sorted({view.digests[position].node or "" for position in culprits})
-    nodes = [view.job.nodes[name] for name in names if name in view.job.nodes]
-    found = [p for node in nodes for p in node.busiest if p.owner == "other" and p.cpu_cores >= 0.1]
+    busiest = [p for name in names if name in view.job.nodes for p in view.job.nodes[name].busiest]
+    found = [p for p in busiest if p.owner == "other" and p.cpu_cores >= MIN_RIVAL_CORES]
     return sorted(found, key=lambda process: -process.cpu_cores)
+
+
+def _is_hogged(view: Comparison) -> bool:
+    """Whether a few processes hold a third of the cores. A general load has no one to stop."""
+    cores = sum(node.cpu_count or 0 for node in view.job.nodes.values())
+    # Ranks that were not profiled look like strangers.
+    rivals = _rivals(view, view.everyone) if view.job.is_whole else []
+    return bool(rivals) and sum(rival.cpu_cores for rival in rivals) >= cores / 3

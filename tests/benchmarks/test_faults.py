@@ -1,0 +1,55 @@
+"""A few of the fault benchmark's live jobs, with faults that a busy machine cannot hide."""
+
+import pytest
+
+from benchmarks.faults import scenario
+from benchmarks.faults.run import run
+from benchmarks.faults.scenario import Fault, Scenario
+from benchmarks.faults.score import Result
+
+
+@pytest.fixture
+def result_of(client, tmp_path):
+    def profile(strategy, model, *faults):
+        job = Scenario(
+            label="test", seed=1, world_size=2, model=model, strategy=strategy, faults=list(faults)
+        )
+        run(client, job, tmp_path / "run", measure=False)
+        result = Result.load(tmp_path / "run")
+        # Whatever else this machine is running may really be contending for its cores.
+        result.findings = [f for f in result.findings if f.cause != "cpu_contention"]
+        return result
+
+    return profile
+
+
+def test_two_faults_give_two_findings_with_their_lines(result_of):
+    result = result_of(
+        "ddp",
+        "mlp",
+        Fault(kind="data", ranks=[1], size=4),
+        Fault(kind="backward", ranks=[0], size=2),
+    )
+    assert result.found == [("data_loading", [1]), ("backward", [0])]
+    assert [f.location.split()[-1] for f in result.findings] == ["decode", "audit_gradient"]
+
+
+def test_garbage_collection_under_fsdp(result_of):
+    result = result_of("fsdp", "cnn", Fault(kind="gc", ranks=[0], size=3, style="collect"))
+    assert result.is_right and result.names_function
+
+
+def test_a_heavy_stage(result_of):
+    assert result_of("sendrecv", "transformer", Fault(kind="stage", ranks=[1], size=3)).is_right
+
+
+def test_a_healthy_job(result_of):
+    assert result_of("ddp", "cnn").found == []
+
+
+def test_a_full_run_covers_every_fault_model_and_strategy():
+    jobs = scenario.faulty(0, 65)
+    assert jobs == scenario.faulty(0, 65)
+    assert {fault.kind for job in jobs for fault in job.faults} == set(scenario.TRUTH)
+    assert len({job.model for job in jobs}) == len({job.world_size for job in jobs}) == 3
+    assert len({job.strategy for job in jobs}) == 4
