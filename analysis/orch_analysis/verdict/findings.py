@@ -11,6 +11,7 @@ from orch_analysis.verdict.prediction import Predictor
 from orch_analysis.verdict.replay import Replay
 from orch_analysis.verdict.rules import (
     backward,
+    busy_threads,
     communication,
     cpu_contention,
     data_loading,
@@ -31,6 +32,7 @@ from orch_analysis.verdict.suspect import Suspect
 RULES: Sequence[Callable[[Comparison], Suspect | None]] = (
     gc.find,
     cpu_contention.find,
+    busy_threads.find,
     gpu_throttle.find,
     stage_imbalance.find,
     slow_gpu.find,

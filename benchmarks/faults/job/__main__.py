@@ -21,7 +21,7 @@ from benchmarks.faults.job.faults import Faults
 from benchmarks.faults.job.strategies import STRATEGIES
 from benchmarks.faults.scenario import Scenario
 
-HISTORY_STEPS = 24
+HISTORY_STEPS = 30
 TIMED_STEPS = 12
 ROUNDS = 2
 

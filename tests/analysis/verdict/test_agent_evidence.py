@@ -2,7 +2,7 @@
 
 import pytest
 
-from orch_analysis.metrics import NodeDigest, NodeSummary
+from orch_analysis.metrics import NodeDigest, NodeSummary, ProcessSummary
 from orch_analysis.records import BusyProcess
 from orch_analysis.session import merge, reduce_rank
 from tests.support.synthetic_gloo import data_parallel, write_session
@@ -58,3 +58,14 @@ def test_ranks_that_outnumber_the_cores_are_not_blamed(findings):
         3, lambda rank, step: DOUBLED if rank else {}, 2, core_wait_ms=lambda rank: 40 * bool(rank)
     )
     assert crowded == []
+
+
+@pytest.mark.parametrize(
+    ("process_pct", "cause"), [(50, "work_imbalance"), (110, "cpu_contention")]
+)
+def test_a_background_thread_that_holds_the_interpreter(tmp_path, process_pct, cause):
+    program = data_parallel(2, lambda rank, step: DOUBLED if rank else {})
+    digests = list(map(reduce_rank, write_session(tmp_path, 2, program)))
+    for digest, pct in zip(digests, (50, process_pct), strict=True):
+        digest.process = ProcessSummary(cpu_pct=pct, runqueue_wait_pct=0, rss_bytes=1)
+    assert verdict(merge(digests).findings)[0] == (cause, [1])

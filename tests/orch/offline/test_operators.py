@@ -27,7 +27,7 @@ def test_one_rank_as_json(operators):
 def test_across_ranks_as_a_table(operators):
     head, first, *_ = operators("--sort-by", "cuda_time_total").stdout.splitlines()
     assert "most on rank" in head and "memory" not in head
-    assert (first.split()[0], first.split()[-1]) == ("aten::mm", "1")
+    assert first.split()[-2:] == ["1", "aten::mm"]
 
 
 @pytest.mark.parametrize(

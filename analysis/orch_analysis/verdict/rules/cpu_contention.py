@@ -31,7 +31,7 @@ def find(view: Comparison) -> Suspect | None:
     culprits = _starved(view, stretch, usual, MIN_STRETCH_RATIO * calm)
     # With no rival in sight, as under a CPU limit, it must be plainer.
     if culprits and (
-        _rivals(view, culprits) or (stretch - usual)[culprits].min() >= 2 * MIN_STRETCH
+        _rivals(view, culprits) or (stretch - usual)[culprits].min() >= 1.5 * MIN_STRETCH
     ):
         return _accuse(view, culprits, 1 - np.minimum(calm / np.maximum(stretch, 1e-9), 1))
     culprits = _starved(view, stretch, own, 0)

@@ -9,8 +9,6 @@ from orch.cli.values import AddressFlag, StoreFlag
 if TYPE_CHECKING:
     from orch_analysis.operator_table import OperatorRow
 
-_MAX_NAME_CHARS = 60
-
 
 def command(
     sources: Annotated[
@@ -55,7 +53,6 @@ def _print(rows: list["OperatorRow"], rank_count: int) -> None:
 
     def cells(row: "OperatorRow") -> dict[str, object]:
         return {
-            "operator": row.name[:_MAX_NAME_CHARS],
             "calls": f"{row.count:,.0f}",
             "self CPU ms": number(row.self_cpu_ms),
             "CPU ms": number(row.cpu_ms),
@@ -65,7 +62,7 @@ def _print(rows: list["OperatorRow"], rank_count: int) -> None:
             "GPU memory": None if row.gpu_memory_bytes is None else byte_size(row.gpu_memory_bytes),
             "MFLOPs": None if row.flops is None else number(row.flops / 1e6),
             "most on rank": row.max_rank if rank_count > 1 else None,
-            "input shapes": row.input_shapes,
+            "operator": f"{row.name} {row.input_shapes or ''}".rstrip(),
         }
 
     table = list(map(cells, rows))
