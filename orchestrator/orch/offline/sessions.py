@@ -11,6 +11,7 @@ from orch_analysis import records
 from orch_analysis.errors import InputError
 from orch_storage import layout
 from orch_storage.archive import SessionFolder
+from orch_storage.manifest import Manifest
 from orch_storage.store import Store
 
 
@@ -28,6 +29,7 @@ def analyse_session(manifests: Sequence[InputFile], window: int) -> Analysis:
         for rank, artifact in rank_files(manifest, records.trace_name).items()
     }
     if manifest.kind == "profile":
+        _mark_ranks_left_behind(manifest)
         summary = summarise(folder, manifest)
     elif traces:
         summary = analyse_traces(list(traces.values()), r"rank-(\d+)\.pt", window=-1).summary
@@ -42,3 +44,10 @@ def analyse_session(manifests: Sequence[InputFile], window: int) -> Analysis:
             "Name another's folder, or pick it with --window."
         )
     return Analysis(summary, {rank: trace.path for rank, trace in traces.items()})
+
+
+def _mark_ranks_left_behind(manifest: Manifest) -> None:
+    copied = {layout.rank_of(artifact.key) for artifact in manifest.artifacts}
+    for result in manifest.ranks:
+        if result.rank not in copied and result.status in ("ok", "partial"):
+            result.status, result.reason = "missing", "its files were not downloaded"

@@ -47,3 +47,11 @@ def test_a_server_that_never_answers_is_given_up_on(monkeypatch):
 def test_a_bad_url_is_an_input_error(url, cause):
     with pytest.raises(InputError, match=cause):
         analyze(url)
+
+
+def test_a_session_saved_to_s3_is_analysed_from_there(s3, tmp_path):
+    for rank in (0, 1):
+        kineto.write(tmp_path / f"{rank}.json", rank=rank)
+    saved = analyze(tmp_path, save=True, job="a b/c", store="s3://analyses/store")
+    again = analyze(saved.session.url)
+    assert (again.session, again.ranks) == (saved.session, saved.ranks)
