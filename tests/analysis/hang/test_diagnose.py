@@ -79,7 +79,8 @@ def test_a_chain_through_a_receive_that_the_recorder_omits():
 
 
 def test_a_stuck_loader_worker_gives_the_line():
-    worker = ThreadLook(stack=frames("/x/worker.py:1:_worker_loop", "/app/data.py:7:fetch"))
+    stack = frames("/x/worker.py:1:_worker_loop", "/app/data.py:7:fetch")
+    worker = ThreadLook(stack=stack, wakeups=3)
     (finding,) = watch([rank(LOADING, wakes=True, loaders=[worker])]).summary.findings
     assert finding.location == "data.py:7 in fetch"
 

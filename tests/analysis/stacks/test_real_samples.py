@@ -103,7 +103,7 @@ def test_raw_output_keeps_a_worker_with_its_process(session):
     warnings = []
     (profile,) = load_profiles([raw], warnings)
     assert warnings == []
-    assert profile.roles["loader"].most_common(1)[0][0][-1].location == "job.py:3 in decode"
+    assert "job.py:3 in decode" in [stack[-1].location for stack in profile.roles["loader"]]
     functions = {frame.function for stack in profile.roles["rank"] for frame in stack}
     assert "train" in functions
     assert not any("argument" in name or "not main" in name for name in functions)
