@@ -109,6 +109,10 @@ class Agent:
         if self._forward_steps is not None and self.capture is None:
             self._forward_steps.remove()
             self._forward_steps = None
+            # Steps that are no longer counted must not look like a job that has stalled.
+            if self.step_source == "forward":
+                self.step, self.step_source = 0, None
+                self.boundaries.clear()
 
     def _forget(self, capture: Capture) -> None:
         with self._lock:

@@ -7,6 +7,7 @@ sets off an event.
 
 import argparse
 import copy
+import gc
 import os
 import time
 from pathlib import Path
@@ -118,6 +119,18 @@ class Trainer:
                 on_trace_ready=lambda p: p.export_chrome_trace(f"{self.out}/own-{self.rank}.json"),
             )
             self.own_profiler.start()
+        if self.asked("prepare"):
+            self.prepared = torch.profiler.profile()
+            self.prepared.prepare_trace()
+        if self.asked("finish"):
+            self.prepared.start_trace()
+            self.prepared.stop_trace()
+        if self.asked("enter"):
+            self.long_range = torch.profiler.record_function("long").__enter__()
+        if self.asked("leave"):
+            self.long_range.__exit__(None, None, None)
+        if self.asked("collect"):
+            gc.collect()
         if self.asked("exit"):
             os._exit(1)
         if self.asked("report"):

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -21,7 +20,7 @@ from orch_workers import reducer
 from orch_workers.agent_link import AgentStatus
 from orch_workers.locks import RankLocks
 from orch_workers.results import rank_result
-from orch_workers.samplers.base import Site, Target
+from orch_workers.samplers.base import make_site
 from orch_workers.samplers.in_process import RankCapture
 from orch_workers.samplers.outside import OutsideSamplers
 from orch_workers.spool import Destination, Spool, whole_file
@@ -58,7 +57,7 @@ class NodeSession:
             name = f"{task.session_id}-{layout.segment(node)}"
             self._spool = Spool.create(spool_root, name, Destination(task.store_url, task.prefix))
             undo.callback(self._spool.remove)
-            self._site = _site(node, self._spool.folder, task)
+            self._site = make_site(node, self._spool.folder, task.spec, task.ranks)
             self._captures = {r: RankCapture(task.spec, t) for r, t in self._site.targets.items()}
             for capture in self._captures.values():
                 undo.callback(capture.close)
@@ -181,9 +180,9 @@ class NodeSession:
 
     def _deliver(self, results: list[RankResult]) -> None:
         site = self._site
-        _write(site.folder / records.NODE_RECORD, site.record)
+        write_record(site.folder / records.NODE_RECORD, site.record)
         for target in site.targets.values():
-            _write(target.folder / records.RANK_RECORD, target.record)
+            write_record(target.folder / records.RANK_RECORD, target.record)
         self._stage = "reducing"
         reducer.reduce_folders([*(target.folder for target in site.targets.values()), site.folder])
         self._outcome = NodeOutcome(
@@ -216,31 +215,6 @@ class NodeSession:
             return dict(zip(self._captures, done, strict=True))
 
 
-def _site(node: str, spool: Path, task: NodeTask) -> Site:
-    targets = {
-        rank: Target(
-            process,
-            spool / layout.rank_folder(rank),
-            RankRecord(
-                rank=rank,
-                world_size=process.world_size,
-                node=node,
-                pid=process.pid,
-                script=process.script,
-                cwd=process.cwd,
-                start_ns=0,
-                end_ns=0,
-            ),
-        )
-        for rank, process in task.ranks.items()
-    }
-    record = NodeRecord(node=node, cpu_count=os.cpu_count(), start_ns=0, end_ns=0)
-    site = Site(task.spec, spool / layout.node_folder(node), record, targets)
-    for folder in (site.folder, *(target.folder for target in targets.values())):
-        folder.mkdir()
-    return site
-
-
-def _write(path: Path, record: RankRecord | NodeRecord) -> None:
+def write_record(path: Path, record: RankRecord | NodeRecord) -> None:
     with whole_file(path) as part:
         part.write_bytes(msgspec.json.encode(record))

@@ -11,7 +11,7 @@ from orch_storage import leases
 from orch_storage.errors import StoreError
 from orch_storage.manifest import Artifact
 from orch_storage.store import Store
-from orch_workers import discovery, snapshot
+from orch_workers import checkup, discovery, heartbeat, snapshot
 from orch_workers.agent_link import AgentStatus
 from orch_workers.discovery import RankProcess
 from orch_workers.session import NodeSession
@@ -41,6 +41,12 @@ class Worker:
 
     def save_dumps(self, ranks: dict[int, RankProcess], store: str, prefix: str) -> list[Artifact]:
         return snapshot.save_dumps(ranks, store, prefix)
+
+    def beat(self) -> None:
+        heartbeat.beat()
+
+    def examine(self, store_url: str, probe_key: str | None) -> checkup.Checkup:
+        return checkup.examine(self._node, store_url, probe_key)
 
     def prepare(self, task: NodeTask) -> None:
         """Takes the task's ranks, or raises BusyError. It does not touch them yet."""

@@ -19,7 +19,7 @@ _ORDER = (
     *("run", "jobs", "profile", "hang", "stop", "cancel", "schedules", "demo"),
     *("analyze", "show", "operators", "stacks", "timeline"),
     *("sessions", "open", "link", "download", "merge", "delete", "prune"),
-    *("up", "down", "doctor", "copy-agent"),
+    *("up", "down", "ready", "doctor", "copy-agent"),
 )
 
 

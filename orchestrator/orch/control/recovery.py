@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from orch.control.cluster import Cluster
@@ -14,11 +14,15 @@ from orch_storage import leases
 from orch_storage.archive import Archive
 from orch_storage.errors import NotFoundError, StoreError
 from orch_storage.leases import Lease
+from orch_storage.manifest import Manifest
 from orch_workers.discovery.model import start_ticks
 
 log = logging.getLogger(__name__)
 
 _UPLOAD_TIMEOUT_S = 60
+
+# Offered a session that was still queued. True if it has taken it over, lease and all.
+Resume = Callable[[Manifest], bool]
 
 
 def own_name() -> str:
@@ -26,7 +30,9 @@ def own_name() -> str:
     return f"{_machine()} {os.getpid()} {start_ticks(os.getpid())}"
 
 
-def recover(archive: Archive, cluster: Cluster, active: Collection[str]) -> None:
+def recover(
+    archive: Archive, cluster: Cluster, active: Collection[str], resume: Resume = lambda _: False
+) -> None:
     """`active` holds the ids of this controller's own sessions, and may change meanwhile."""
     replies = cluster.call(cluster.nodes(), "unfinished", timeout_s=_UPLOAD_TIMEOUT_S)
     unfinished = {session_id for reply in replies.values.values() for session_id in reply}
@@ -36,14 +42,16 @@ def recover(archive: Archive, cluster: Cluster, active: Collection[str]) -> None
             continue
         if _is_abandoned(lease):
             try:
-                _finish(archive, cluster, lease)
+                _finish(archive, cluster, lease, resume)
             except (StoreError, OrchError) as error:
                 log.warning("session %s cannot be finished yet: %s", lease.session_id, error)
 
 
-def _finish(archive: Archive, cluster: Cluster, lease: Lease) -> None:
+def _finish(archive: Archive, cluster: Cluster, lease: Lease, resume: Resume) -> None:
     with contextlib.suppress(NotFoundError):
         manifest = archive.load(lease.prefix)
+        if manifest.state == "queued" and resume(manifest):
+            return
         if manifest.state != "cancelled":
             merge_again(archive, manifest, cluster.tasks)
     leases.drop(archive.store, lease.session_id)

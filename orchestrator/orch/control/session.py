@@ -45,7 +45,10 @@ class SessionRun:
         archive: Archive,
         cluster: Cluster,
         select: Callable[[], Selection],
+        ahead: Callable[[], str | None] = lambda: None,
     ) -> None:
+        """`select` finds the ranks afresh. `ahead` names an earlier session that wants them."""
+        self._ahead = ahead
         self.spec, self.manifest = spec, manifest
         self.progress = Progress(id=manifest.id, status="queued")
         self.crew: Crew | None = None
@@ -127,7 +130,9 @@ class SessionRun:
         deadline_s = time.monotonic() + _QUEUE_TIMEOUT_S
         while True:
             self.crew = crew = Crew(self._cluster, self.manifest.id, selection)
-            busy = crew.prepare(self.spec, self._archive.store.url, self.manifest.prefix)
+            busy = self._ahead() or crew.prepare(
+                self.spec, self._archive.store.url, self.manifest.prefix
+            )
             if busy is None:
                 break
             if time.monotonic() > deadline_s:
@@ -159,10 +164,10 @@ class SessionRun:
             self._set("running", "waiting for the job to make steps")
             self._sleep(_POLL_S)
         self._set("running")
-        self._warn_of_no_steps(crew, stepping)
+        self._warn_of_no_steps(crew, is_stalled=bool(agents) and not stepping)
         return stepping
 
-    def _warn_of_no_steps(self, crew: Crew, stepping: dict[int, AgentStatus]) -> None:
+    def _warn_of_no_steps(self, crew: Crew, *, is_stalled: bool) -> None:
         job, warnings = self.manifest.job, self.manifest.warnings
         processes = [process for ranks in crew.ranks.values() for process in ranks.values()]
         if not any(process.has_agent for process in processes):
@@ -170,7 +175,7 @@ class SessionRun:
                 "The job has no agent, so this covers a time window and has no torch trace. For "
                 f"steps and traces, start it with `orch run --job {job} -- COMMAND`."
             )
-        elif not stepping:
+        elif is_stalled:
             warnings.append(f"The job is making no steps. `orch hang --job {job}` says why.")
 
     def _time_window_s(self) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from os import PathLike
 from typing import Any, TypedDict
 
 from pydantic import ValidationError
@@ -38,6 +39,7 @@ class ProfileOptions(TypedDict, total=False):
     max_pause_s: float | None
     max_events: int | None
     max_disk_bytes: int | None
+    kineto_config: str | PathLike[str] | None
 
 
 def make_spec(job: str | None, options: ProfileOptions) -> SessionSpec:

@@ -1,10 +1,12 @@
 """What a session asks of a sampler, and what it gives one."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from orch_analysis.records import NodeRecord, RankRecord
+from orch_storage import layout
 from orch_storage.manifest import SamplerResult
 from orch_storage.spec import SessionSpec
 from orch_workers.discovery import RankProcess
@@ -43,6 +45,32 @@ class Sampler(Protocol):
 
     def stop(self) -> dict[int, SamplerResult]:
         """Leaves nothing running and no half-written file. Gives a result for every rank."""
+
+
+def make_site(node: str, spool: Path, spec: SessionSpec, ranks: dict[int, RankProcess]) -> Site:
+    """Also makes the folders."""
+    targets = {
+        rank: Target(
+            process,
+            spool / layout.rank_folder(rank),
+            RankRecord(
+                rank=rank,
+                world_size=process.world_size,
+                node=node,
+                pid=process.pid,
+                script=process.script,
+                cwd=process.cwd,
+                start_ns=0,
+                end_ns=0,
+            ),
+        )
+        for rank, process in ranks.items()
+    }
+    record = NodeRecord(node=node, cpu_count=os.cpu_count(), start_ns=0, end_ns=0)
+    site = Site(spec, spool / layout.node_folder(node), record, targets)
+    for folder in (site.folder, *(target.folder for target in targets.values())):
+        folder.mkdir()
+    return site
 
 
 def failed(reason: str) -> SamplerResult:

@@ -1,6 +1,7 @@
 """Python stacks of each rank and its loader workers, read from outside by py-spy."""
 
 import contextlib
+import os
 import shutil
 import signal
 import subprocess
@@ -21,8 +22,11 @@ from orch_workers.discovery.process import LOADER_WORKER, is_python
 from orch_workers.samplers.base import OK, Site, Target, failed, partial, skipped
 from orch_workers.spool import whole_file
 
-# A rank's loader workers all do the same work, so a few stand for the rest.
-_MAX_LOADERS_AT_ONCE = 4
+# A rank's loader workers all do the same work, so a few, sampled less often, stand for the
+# rest. Each py-spy costs about a tenth of a core at 100 Hz.
+_MAX_LOADERS_AT_ONCE = 2
+_LOADER_RATE_DIVISOR = 4
+_NICENESS = 10
 _MAX_LOADERS = 32
 _LOOK_FOR_LOADERS_EVERY_S = 0.25
 _ATTACH_TIMEOUT_S = 5
@@ -45,22 +49,23 @@ def explain(output: str) -> str:
     return f"py-spy failed: {errors[0] if errors else output.strip()[-200:] or 'it was killed'}"
 
 
-class _Spy:
+class Spy:
     """One py-spy for each process: it keys threads by an id that forked processes share."""
 
     def __init__(self, spec: SessionSpec, folder: Path, role: Literal["rank", "loader"], pid: int):
         # chrometrace alone has times, but it fills the gaps between GIL-only samples.
         form, suffix = ("raw", "txt") if spec.gil else ("chrometrace", "json")
         stem = "stacks" if role == "rank" else f"stacks-loader-{pid}"
+        rate_hz = spec.rate_hz if role == "rank" else max(1, spec.rate_hz // _LOADER_RATE_DIVISOR)
         self.file = StackFile(
-            name=f"{stem}.{suffix}.gz", role=role, pid=pid, origin_ns=0, rate_hz=spec.rate_hz
+            name=f"{stem}.{suffix}.gz", role=role, pid=pid, origin_ns=0, rate_hz=rate_hz
         )
         self._folder, self._raw = folder, folder / f".{stem}.raw"
         self._output = ""
         self.attached = threading.Event()
         command = [
             *(executable(), "record", "--pid", str(pid), "--output", str(self._raw)),
-            *("--format", form, "--rate", str(spec.rate_hz), "--threads", "--full-filenames"),
+            *("--format", form, "--rate", str(rate_hz), "--threads", "--full-filenames"),
             # Without --idle, a rank that sleeps or blocks is invisible.
             "--gil" if spec.gil else "--idle",
             # Pausing the rank for each sample costs it 5%, and with native frames about half.
@@ -75,6 +80,10 @@ class _Spy:
             text=True,
             errors="replace",
         )
+        # With native frames the rank is paused until py-spy has run, so it must not wait its turn.
+        if not spec.native:
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self._process.pid, _NICENESS)
         self._reader = threading.Thread(target=self._read_output, daemon=True)
         self._reader.start()
 
@@ -127,7 +136,7 @@ def _dies_with_us() -> list[str]:
 class PySpySampler:
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._spies: dict[int, dict[int, _Spy]] = {rank: {} for rank in site.targets}
+        self._spies: dict[int, dict[int, Spy]] = {rank: {} for rank in site.targets}
         self._stopping = threading.Event()
         self._launching = threading.Lock()
         self._launched = threading.Event()
@@ -155,7 +164,7 @@ class PySpySampler:
         finally:
             self._stopped.set()
 
-    def _finish(self, rank: int, ended_early: set[_Spy]) -> SamplerResult:
+    def _finish(self, rank: int, ended_early: set[Spy]) -> SamplerResult:
         target = self._site.targets[rank]
         problems = {pid: spy.finish() for pid, spy in self._spies[rank].items()}
         spies = self._spies[rank]
@@ -169,7 +178,7 @@ class PySpySampler:
             return failed(problem)
         return partial("the process exited") if spies[pid] in ended_early else OK
 
-    def _all(self) -> list[_Spy]:
+    def _all(self) -> list[Spy]:
         return [spy for spies in self._spies.values() for spy in list(spies.values())]
 
     def _launch_until_stopped(self) -> None:
@@ -189,16 +198,16 @@ class PySpySampler:
         self._launched.set()
         self._stopped.wait()
 
-    def _launch(self, target: Target, spies: dict[int, _Spy]) -> None:
+    def _launch(self, target: Target, spies: dict[int, Spy]) -> None:
         """Loader workers come and go with each epoch."""
         spec, pid = self._site.spec, target.process.pid
         if not self._launched.is_set() and _runs_python(target):
-            spies[pid] = _Spy(spec, target.folder, "rank", pid)
+            spies[pid] = Spy(spec, target.folder, "rank", pid)
         for loader in loader_pids(pid):
             running = sum(spy.is_running for spy in spies.values())
             has_room = running <= _MAX_LOADERS_AT_ONCE and len(spies) <= _MAX_LOADERS
             if loader not in spies and has_room:
-                spies[loader] = _Spy(spec, target.folder, "loader", loader)
+                spies[loader] = Spy(spec, target.folder, "loader", loader)
 
 
 def _runs_python(target: Target) -> bool:
@@ -213,7 +222,7 @@ def _runs_python(target: Target) -> bool:
 def loader_pids(pid: int) -> list[int]:
     """Children, or under a fork server grandchildren. psutil would read every process for this."""
     found = []
-    for child in _children(pid):
+    for child in child_pids(pid):
         with contextlib.suppress(OSError):
             is_loader = Path(f"/proc/{child}/comm").read_bytes().strip() == LOADER_WORKER.encode()
             if is_loader:
@@ -223,7 +232,7 @@ def loader_pids(pid: int) -> list[int]:
     return found
 
 
-def _children(pid: int) -> list[int]:
+def child_pids(pid: int) -> list[int]:
     try:
         lists = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
         if lists:

@@ -1,0 +1,77 @@
+"""The NVML sampler, through the real pynvml and a stand-in for NVIDIA's library."""
+
+import time
+
+import msgspec
+import pytest
+
+from orch_analysis import records
+from orch_analysis.metrics import reduce_node
+from orch_workers.samplers.nvml import NvmlSampler
+from tests.support.nvml import FIRST_GPU, SECOND_GPU, build_library
+from tests.support.processes import orch_json, wait_for
+
+
+@pytest.fixture
+def gpus(site, sleepers, driver, monkeypatch):
+    monkeypatch.setenv("FAKE_NVML_PID", str(sleepers[0].pid))
+    sampler = NvmlSampler(site)
+    site.record.start_ns = time.time_ns()
+    sampler.start()
+    wait_for(lambda: len(sampler.table.recent) >= 10, "five samples")
+    sampler.stop()
+    site.record.end_ns, site.record.steps = site.record.start_ns + 360_000_000, 4
+    (site.folder / records.NODE_RECORD).write_bytes(msgspec.json.encode(site.record))
+    return {gpu.uuid: gpu for gpu in reduce_node(site.folder).summary.gpus}
+
+
+@pytest.mark.parametrize("driver", [(), ("-DOLD_DRIVER",)], indirect=True)
+def test_readings_are_in_their_units(gpus):
+    means = {name: spread.mean for name, spread in gpus[FIRST_GPU].metrics.items()}
+
+    assert means == {
+        "utilization_pct": 87,
+        "memory_used_bytes": 60 << 30,
+        "memory_free_bytes": 20 << 30,
+        "power_w": 250,
+        "temperature_c": 71,
+        "sm_clock_mhz": 1200,
+        "memory_clock_mhz": 2600,
+    }
+
+
+def test_a_field_that_is_refused_is_null_with_its_reason(gpus):
+    gpu = gpus[SECOND_GPU]
+
+    assert gpu.metrics["utilization_pct"] is None
+    assert gpu.unavailable["utilization_pct"] == "Insufficient Permissions"
+    assert gpu.metrics["power_w"].mean == 60
+
+
+def test_energy_comes_from_the_counter_or_else_from_power(gpus):
+    hours = 0.0001
+
+    assert gpus[FIRST_GPU].energy_wh == pytest.approx(300 * hours, rel=0.1)
+    assert gpus[SECOND_GPU].energy_wh == pytest.approx(60 * hours)
+    assert gpus[SECOND_GPU].energy_wh_per_step == pytest.approx(15 * hours)
+
+
+@pytest.mark.parametrize("driver", [(), ("-DOLD_DRIVER",)], indirect=True)
+def test_being_idle_is_no_throttle(gpus):
+    assert gpus[FIRST_GPU].throttled_pct == {"sw_power_cap": 100}
+    assert gpus[SECOND_GPU].throttled_pct == {}
+
+
+def test_gpus_are_tied_to_ranks_by_uuid_or_pid_and_never_by_index(gpus):
+    assert {uuid: gpu.ranks for uuid, gpu in gpus.items()} == {FIRST_GPU: [0], SECOND_GPU: [1]}
+
+
+def test_a_session_stores_gpu_metrics(sleepers, tmp_path):
+    environment = {"LD_LIBRARY_PATH": str(build_library(tmp_path))}
+    arguments = ("--pid", sleepers[1].pid, "--duration", "0.5s", "--samplers", "nvml")
+
+    summary = orch_json("profile", *arguments, "--store", tmp_path / "store", env=environment)
+
+    gpus = summary["nodes"][0]["gpus"]
+    assert [(gpu["uuid"], gpu["ranks"]) for gpu in gpus] == [(FIRST_GPU, []), (SECOND_GPU, [0])]
+    assert gpus[0]["energy_wh"] > 0
