@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import psutil
 
-_SAMPLE_INTERVAL_S = 0.01
+_SAMPLE_INTERVAL_S = 0.02
+# Finding children reads all of /proc, which would take a core away from the command.
+_SAMPLES_PER_SEARCH = 5
 
 
 class Usage(NamedTuple):
@@ -27,9 +29,11 @@ def measure(command: Sequence[str | os.PathLike[str]]) -> Usage:
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         started = time.monotonic()
         process = psutil.Popen(command, stdout=output, stderr=errors)
-        peak_bytes = 0
+        peak_bytes, samples, family = 0, 0, [process]
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-            peak_bytes = max(peak_bytes, _resident_bytes(process), _own_peak_bytes(process.pid))
+            if (samples := samples + 1) % _SAMPLES_PER_SEARCH == 0:
+                family = [process, *process.children(recursive=True)]
+            peak_bytes = max(peak_bytes, _resident_bytes(family), _own_peak_bytes(process.pid))
             time.sleep(_SAMPLE_INTERVAL_S)
         _, status, usage = ended
         output.seek(0)
@@ -51,10 +55,9 @@ def _own_peak_bytes(pid: int) -> int:
     return int(match[1]) * 1024 if match else 0
 
 
-def _resident_bytes(process: psutil.Process) -> int:
+def _resident_bytes(family: list[psutil.Process]) -> int:
     total = 0
-    with suppress(psutil.Error):
-        for member in (process, *process.children(recursive=True)):
-            with suppress(psutil.Error):
-                total += member.memory_info().rss
+    for member in family:
+        with suppress(psutil.Error):
+            total += member.memory_info().rss
     return total
