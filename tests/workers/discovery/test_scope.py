@@ -1,0 +1,141 @@
+import getpass
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from orch_workers.discovery import find_processes, find_ranks, scope
+from orch_workers.discovery.process import Process
+
+UID = "6f1c0e52-93ab-4d07-b1e4-0a7c55d9f3e8"
+SLICED = UID.replace("-", "_")
+OTHER_UID = "b02d7a14-5c6e-48f9-8d30-e19f4ab6c772"
+STATIC_UID = "9e4b1f7c3a2d48e6b5c0d1f2a3b4c5d6"
+CONTAINER = "c4" * 32
+CGROUPFS = f"/kubepods/burstable/pod{UID}/{CONTAINER}"
+SYSTEMD = (
+    "/kubepods.slice/kubepods-besteffort.slice/"
+    f"kubepods-besteffort-pod{SLICED}.slice/cri-containerd-{CONTAINER}.scope"
+)
+
+
+def v1(path):
+    return f"11:rdma:/\n4:memory:{path}\n2:cpu,cpuacct:{path}\n1:name=systemd:{path}\n0::/\n"
+
+
+@pytest.fixture(autouse=True)
+def pod_logs(tmp_path, monkeypatch):
+    for name in (f"vision_train-0_{UID}", f"bank_api_{OTHER_UID}", f"system_etcd_{STATIC_UID}"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "lost+found").mkdir()
+    monkeypatch.setenv("ORCH_POD_LOGS", str(tmp_path))
+    monkeypatch.delenv("ORCH_NAMESPACES", raising=False)
+
+
+@pytest.mark.parametrize(
+    "cgroups",
+    [
+        v1(CGROUPFS),
+        v1(SYSTEMD),
+        f"0::{CGROUPFS}\n",
+        f"0::{SYSTEMD}\n",
+        f"0::/kubepods/pod{UID}/{CONTAINER}\n",
+        f"0::/kubepods.slice/kubepods-pod{SLICED}.slice/crio-{CONTAINER}.scope/container\n",
+        v1(f"/system.slice/containerd.service/kubepods-pod{SLICED}.slice:cri-containerd:c4"),
+        f"0::/../../pod{UID}/{CONTAINER}\n",
+        f"0::/../../kubepods-burstable-pod{SLICED}.slice/cri-containerd-{CONTAINER}.scope\n",
+        f"0::/kubepods/pod{'a' * 32}/{CONTAINER}/kubelet{CGROUPFS}\n",
+    ],
+    ids=[
+        "v1 cgroupfs",
+        "v1 systemd",
+        "v2 cgroupfs",
+        "v2 systemd",
+        "guaranteed",
+        "CRI-O",
+        "mixed drivers",
+        "cgroupfs from a cgroup namespace",
+        "systemd from a cgroup namespace",
+        "a node that is itself a pod",
+    ],
+)
+def test_a_cgroup_gives_its_pods_namespace(cgroups):
+    assert scope.namespace_in(cgroups) == "vision"
+
+
+def test_a_static_pod_has_a_namespace():
+    assert scope.namespace_in(f"0::/kubepods/pod{STATIC_UID}/{CONTAINER}\n") == "system"
+
+
+def test_a_pod_gains_nothing_by_naming_a_cgroup_after_another():
+    assert scope.namespace_in(f"0::{CGROUPFS}/kubepods/pod{OTHER_UID}\n") == "vision"
+
+
+@pytest.mark.parametrize(
+    "cgroups",
+    [
+        "",
+        "0::/\n",
+        "0::/user.slice/user-1000.slice/session-3.scope\n",
+        v1(f"/docker/{CONTAINER}"),
+        f"0::/machine.slice/libpod-{CONTAINER}.scope\n",
+        f"0::/kubepods/pod{'a' * 32}/{CONTAINER}\n",
+        f"4:memory:{CGROUPFS}\n1:cpu:/kubepods/pod{OTHER_UID}\n",
+    ],
+    ids=["empty", "root", "login", "docker", "podman", "unknown pod", "two pods"],
+)
+def test_other_cgroups_give_none(cgroups):
+    assert scope.namespace_in(cgroups) is None
+
+
+def test_without_the_kubelets_folder_only_a_worker_with_a_list_complains(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORCH_POD_LOGS", str(tmp_path / "absent"))
+    assert scope.namespace_in(v1(CGROUPFS)) is None
+    monkeypatch.setenv("ORCH_NAMESPACES", "vision")
+    with pytest.raises(LookupError, match=r"absent.*ORCH_POD_LOGS"):
+        scope.namespace_in(v1(CGROUPFS))
+
+
+@pytest.fixture(scope="module")
+def rank():
+    """It claims a namespace, as any pod could."""
+    claims = {"RANK": "0", "POD_NAMESPACE": "vision", "ORCH_NAMESPACES": "*"}
+    command = [sys.executable, "-c", "print(flush=True); input()", f"marker-{time.time_ns()}"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=os.environ | claims, **pipes) as process:
+        process.stdout.readline()
+        yield process
+        process.kill()
+
+
+@pytest.mark.parametrize(
+    ("listed", "namespace", "expected"),
+    [
+        (None, None, getpass.getuser()),
+        (None, "vision", "vision"),
+        ("speech, vision", "vision", "vision"),
+        ("*", "vision", "vision"),
+        ("speech,vision-dev", "vision", None),
+        ("", "vision", None),
+        ("vision", None, None),
+        (getpass.getuser(), None, None),
+        ("*", None, None),
+    ],
+)
+def test_a_worker_finds_only_its_namespaces(rank, monkeypatch, listed, namespace, expected):
+    if listed is not None:
+        monkeypatch.setenv("ORCH_NAMESPACES", listed)
+    # Only a kubelet can put a process in a pod: tests/k8s/run does this with one.
+    monkeypatch.setattr(psutil, "pids", lambda: [rank.pid])
+    if namespace:
+        monkeypatch.setattr(scope, "namespace_in", lambda _: namespace)
+    if expected is None:
+        monkeypatch.setattr(Process, "read", lambda _: pytest.fail("its environment was read"))
+
+    by_pid = find_processes("node", [rank.pid], None)
+    by_match = find_processes("node", [], rank.args[-1])
+    for found in (find_ranks("node"), by_pid, by_match):
+        assert [process.scope for process in found] == ([expected] if expected else [])
