@@ -1,0 +1,73 @@
+{{- $component := list . "controller" -}}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "orch.metadata" $component | nindent 2 }}
+spec:
+  selector:
+    {{- include "orch.componentSelector" $component | nindent 4 }}
+  ports:
+    - {name: api, port: 8790}
+    - {name: ray, port: 6380}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "orch.metadata" $component | nindent 2 }}
+spec:
+  # Two at once would be two Ray clusters behind one Service.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels:
+      {{- include "orch.componentSelector" $component | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "orch.componentSelector" $component | nindent 8 }}
+      annotations: {{ toJson .Values.podAnnotations }}
+    spec:
+      serviceAccountName: {{ include "orch.serviceAccount" . }}
+      {{- include "orch.pod" . | nindent 6 }}
+      {{- include "orch.placement" .Values.controller | nindent 6 }}
+      {{- include "orch.nonRootPod" . | nindent 6 }}
+      containers:
+        - name: controller
+          {{- include "orch.image" . | nindent 10 }}
+          args:
+            - up
+            - --foreground
+            - --no-worker
+            - --host=0.0.0.0
+            - --node-ip=$(POD_IP)
+            {{- if .Values.controller.anyProcess }}
+            - --any-process
+            {{- end }}
+          env:
+            - {name: ORCH_STORE, value: {{ include "orch.storeUrl" . | quote }}}
+            {{- include "orch.secretEnv" (list "ORCH_TOKEN" (include "orch.tokensSecret" .) "token") | nindent 12 }}
+            {{- include "orch.nodeEnv" . | nindent 12 }}
+          ports:
+            - {name: api, containerPort: 8790}
+            - {name: ray, containerPort: 6380}
+          startupProbe:
+            httpGet: {path: /healthz, port: api}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: api}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: api}
+            periodSeconds: 5
+            timeoutSeconds: 10
+          resources: {{ toJson .Values.controller.resources }}
+          {{- include "orch.confinedContainer" . | nindent 10 }}
+          volumeMounts:
+            {{- include "orch.nodeMounts" . | nindent 12 }}
+      volumes:
+        - name: state
+          emptyDir: {}
+        {{- include "orch.nodeVolumes" . | nindent 8 }}

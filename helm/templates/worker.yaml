@@ -1,0 +1,90 @@
+{{- $component := list . "worker" -}}
+{{- $worker := .Values.worker -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "orch.metadata" $component | nindent 2 }}
+spec:
+  # An old worker may not be able to join a new controller, so replace many at a time.
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 25%}
+  selector:
+    matchLabels:
+      {{- include "orch.componentSelector" $component | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "orch.componentSelector" $component | nindent 8 }}
+      annotations: {{ toJson .Values.podAnnotations }}
+    spec:
+      # To see other pods' processes.
+      hostPID: true
+      serviceAccountName: {{ include "orch.serviceAccount" . }}
+      {{- include "orch.pod" . | nindent 6 }}
+      {{- include "orch.placement" $worker | nindent 6 }}
+      {{- with $worker.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      {{- with $worker.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      securityContext: {{ toJson $worker.podSecurityContext }}
+      containers:
+        - name: worker
+          {{- include "orch.image" . | nindent 10 }}
+          args:
+            - up
+            - --foreground
+            - --join={{ include "orch.host" (list . "controller") }}:6380
+            - --node-name=$(NODE_NAME)
+            - --node-ip=$(POD_IP)
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - {name: ORCH_NAMESPACES, value: {{ join "," .Values.namespaces | quote }}}
+            {{- if $worker.nvml }}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            {{- end }}
+            {{- include "orch.nodeEnv" . | nindent 12 }}
+          # Ready once the controller has heard from this node's worker. Each probe starts Python
+          # on a training node, so they are frequent only at the start.
+          startupProbe:
+            exec:
+              command: [orch, ready]
+            periodSeconds: 5
+            timeoutSeconds: 20
+            failureThreshold: 720
+          readinessProbe:
+            exec:
+              command: [orch, ready]
+            periodSeconds: 30
+            timeoutSeconds: 20
+            failureThreshold: 2
+          resources: {{ toJson $worker.resources }}
+          securityContext:
+            # Kubernetes gives added capabilities to root only, and an agent admits only its own
+            # user and root.
+            runAsUser: 0
+            runAsGroup: 0
+            privileged: false
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              # To read a rank's memory and environment, and to open its agent's socket.
+              add: [SYS_PTRACE, DAC_OVERRIDE]
+          volumeMounts:
+            - {name: pod-logs, mountPath: /var/log/pods, readOnly: true}
+            {{- include "orch.nodeMounts" . | nindent 12 }}
+      volumes:
+        - name: pod-logs
+          hostPath: {path: {{ quote $worker.podLogsDir }}, type: Directory}
+        - name: state
+          {{- if $worker.spool.hostPath }}
+          hostPath: {path: {{ quote $worker.spool.hostPath }}, type: DirectoryOrCreate}
+          {{- else }}
+          emptyDir: {{ pick $worker.spool "sizeLimit" | toJson }}
+          {{- end }}
+        {{- include "orch.nodeVolumes" . | nindent 8 }}

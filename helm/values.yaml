@@ -1,0 +1,94 @@
+# The namespaces whose pods may be profiled. "*" is every pod. A process outside any pod never is.
+namespaces: [default]
+
+image:
+  # Build it from the Dockerfile and push it to your registry.
+  repository: orch
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+tokens:
+  # A Secret with the keys `token` (the API's) and `ray-token`. By default the chart makes one and
+  # keeps it across upgrades. Set this where Helm cannot read the cluster, as under Argo CD.
+  existingSecret: ""
+
+store:
+  # Such as s3://BUCKET/PREFIX. While it is empty, the chart runs a MinIO of its own.
+  url: ""
+  # For an S3 server other than AWS.
+  endpoint: ""
+  region: ""
+  # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Without one, orch uses the identity
+  # of the service account. The bundled MinIO takes these keys as its root user's.
+  existingSecret: ""
+
+serviceAccount:
+  # An account that exists already. By default the chart makes one. It needs no role.
+  existingName: ""
+  # Such as eks.amazonaws.com/role-arn.
+  annotations: {}
+
+controller:
+  # Allows `orch profile --pid` and `--match`, which reach any process in the namespaces above.
+  anyProcess: false
+  resources:
+    requests: {cpu: 250m, memory: 1Gi}
+    limits: {cpu: "4", memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+worker:
+  resources:
+    requests: {cpu: 100m, memory: 512Mi}
+    limits: {cpu: "4", memory: 4Gi}
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  affinity: {}
+  priorityClassName: ""
+  # Asks NVIDIA's container runtime for NVML on every GPU of the node, and reserves none.
+  nvml: true
+  # `nvidia`, where that runtime is not the nodes' default.
+  runtimeClassName: ""
+  # Add an AppArmor profile or SELinux options here if the defaults keep workers from your pods.
+  podSecurityContext:
+    seccompProfile: {type: RuntimeDefault}
+  # The kubelet's podLogsDir. The names of its folders tell a worker each pod's namespace.
+  podLogsDir: /var/log/pods
+  # Recordings wait here until the store has them.
+  spool:
+    sizeLimit: 20Gi
+    # A folder on the node to use instead. It has no limit, and outlives the worker's pod.
+    hostPath: ""
+
+# Used while store.url is empty.
+minio:
+  image: quay.io/minio/minio:RELEASE.2025-09-07T16-13-09Z
+  bucket: orch
+  size: 50Gi
+  # Default: the cluster's default class.
+  storageClass: ""
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {cpu: "2", memory: 2Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+networkPolicy:
+  # Only the release's own pods may then reach Ray and MinIO.
+  enabled: true
+  # NetworkPolicy peers that may reach the API. Empty admits anyone; the token is still needed.
+  apiFrom: []
+
+# Without cluster DNS, pods find Services by the variables that the kubelet sets.
+clusterDns: true
+
+podAnnotations: {}
+# For the controller and the workers: a proxy, say, or AWS_CA_BUNDLE and its file.
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
