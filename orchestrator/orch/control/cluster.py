@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from orch.control.ray_setup import NO_WORKER_RESOURCE
 from orch_workers import paths
 from orch_workers.actor import WorkerActor
 from orch_workers.task import BusyError
@@ -16,8 +17,6 @@ from orch_workers.task import BusyError
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# A node with this Ray resource, such as the controller's own pod, gets no worker.
-NO_WORKER_RESOURCE = "orch_no_worker"
 CALL_TIMEOUT_S = 15
 
 _CALLS_AT_ONCE = 32
@@ -39,6 +38,7 @@ class Cluster:
         self._detached = detached
         self._lock = threading.Lock()
         self._workers: dict[str, tuple[str, Any]] = {}
+        self._beats: dict[str, Any] = {}
         self.tasks: Executor = _RayTasks()
 
     def nodes(self) -> list[str]:
@@ -80,6 +80,36 @@ class Cluster:
             except ray.exceptions.RayError:
                 replies.errors[node] = f"the worker on {node} died or was cut off"
         return replies
+
+    def departed(self) -> list[str]:
+        """Nodes that had a worker and have not come back."""
+        nodes = [n for n in ray.nodes() if NO_WORKER_RESOURCE not in n["Resources"]]
+        return sorted({_name(n) for n in nodes} - {_name(n) for n in nodes if n["Alive"]})
+
+    def beat(self) -> None:
+        """Gives new nodes their workers, and has every worker note that it was reached."""
+        self.nodes()
+        beats = {}
+        for name, (node_id, worker) in list(self._workers.items()):
+            last = self._beats.get(node_id)
+            try:
+                if last is not None:
+                    ray.get(last, timeout=0)
+                beats[node_id] = worker.beat.remote()
+            except ray.exceptions.GetTimeoutError:
+                # One call at a time, so that they do not pile up before a silent node.
+                beats[node_id] = last
+            except ray.exceptions.RayError:
+                # Looked up again, and made anew if Ray has given up on it.
+                with self._lock:
+                    self._workers = {n: w for n, w in self._workers.items() if n != name}
+        self._beats = beats
+        self.nodes()
+
+    def dismiss_workers(self) -> None:
+        """For a Ray cluster that goes on without orch."""
+        for _, worker in self._workers.values():
+            ray.kill(worker)
 
     def _worker(self, name: str, node_id: str) -> Any:
         options = {

@@ -6,10 +6,11 @@ import threading
 import time
 from collections.abc import Callable
 
-from orch.control import recovery
+from orch.control import handover, queue, recovery
 from orch.control.cluster import Cluster
 from orch.control.hang import look_for_hang
 from orch.control.runs import Selection, group_runs, select
+from orch.control.scheduler import TICK_S, Scheduler
 from orch.control.session import SessionRun, expected_ranks
 from orch.errors import InputError, OrchError
 from orch.jobs import Job
@@ -18,7 +19,9 @@ from orch.publish import new_manifest
 from orch_storage import leases
 from orch_storage.archive import Archive
 from orch_storage.errors import StoreError
+from orch_storage.manifest import Manifest
 from orch_storage.spec import SessionSpec
+from orch_workers import heartbeat
 from orch_workers.discovery import RankProcess
 
 log = logging.getLogger(__name__)
@@ -30,20 +33,36 @@ _DISCOVERY_TIMEOUT_S = 30
 
 
 class Controller:
-    def __init__(self, archive: Archive, cluster: Cluster, *, any_process: bool) -> None:
-        """`any_process` lets a session name processes by pid or pattern."""
+    def __init__(
+        self, archive: Archive, cluster: Cluster, *, any_process: bool, lasting: bool = False
+    ) -> None:
+        """`any_process` lets a session name processes by pid or pattern.
+
+        A `lasting` controller runs the store's schedules, and the sessions left waiting in it.
+        """
         self.archive, self.cluster = archive, cluster
         self._any_process = any_process
         self._sessions: dict[str, SessionRun] = {}
         self._open: dict[str, SessionRun] = {}
         self._closing = threading.Event()
         self._recovered = threading.Event()
+        self._born_s = time.monotonic()
+        self._scheduler = Scheduler(archive, self.submit, self._open) if lasting else None
+        if self._scheduler is not None:
+            self._repeat(self._scheduler.tick, TICK_S)
+            self._repeat(cluster.beat, heartbeat.EVERY_S)
         self._repeat(self._renew_leases, leases.RENEW_EVERY_S)
         self._repeat(self._recover, _RECOVER_EVERY_S)
 
     @property
     def open_sessions(self) -> list[SessionRun]:
         return list(self._open.values())
+
+    @property
+    def scheduler(self) -> Scheduler:
+        if self._scheduler is None:
+            raise InputError("This controller ends with its client. Schedules need `orch up`.")
+        return self._scheduler
 
     def jobs(self) -> list[Job]:
         return [run.describe() for run in group_runs(self._ask("ranks"))]
@@ -68,17 +87,9 @@ class Controller:
         manifest.spec = spec.model_dump(mode="json", exclude_defaults=True)
         manifest.run, manifest.schedule = selection.run.id, schedule
         manifest.ranks = expected_ranks(selection)
-        run = SessionRun(spec, manifest, self.archive, self.cluster, lambda: self.select(spec))
-        self._open[manifest.id] = run
-        try:
-            self.archive.store.check()
-            leases.hold(self.archive.store, manifest.prefix, recovery.own_name())
-            self.archive.save(manifest)
-        except StoreError:
-            del self._open[manifest.id]
-            raise
-        self._remember(run)
-        threading.Thread(target=self._run, args=(run, selection), daemon=True).start()
+        self.archive.store.check()
+        run = self._new_run(spec, manifest)
+        self._start(run, selection)
         return run.progress
 
     def hang(self, spec: SessionSpec, patience_s: float | None) -> Progress:
@@ -97,12 +108,30 @@ class Controller:
         return Progress(id=manifest.id, status=manifest.state, detail=manifest.reason)
 
     def stop(self, session_id: str) -> None:
-        if run := self._own(session_id):
+        if run := self._open.get(session_id):
             run.stop()
+        elif session_id not in self._sessions:
+            handover.stop(self.cluster, self.archive.find(session_id))
 
     def cancel(self, session_id: str) -> None:
-        if run := self._own(session_id):
+        if run := self._open.get(session_id):
             run.cancel()
+        elif session_id not in self._sessions:
+            handover.cancel(self.archive, self.cluster, self.archive.find(session_id))
+
+    def suspend(self, timeout_s: float) -> None:
+        """Keeps what running sessions have recorded, and leaves waiting ones to a successor."""
+        self._closing.set()
+        deadline_s = time.monotonic() + timeout_s
+        waiting = [run for run in self.open_sessions if run.progress.status == "queued"]
+        running = [run for run in self.open_sessions if run not in waiting]
+        for run in running:
+            run.stop()
+        for run in waiting:
+            with contextlib.suppress(StoreError):
+                leases.hold(self.archive.store, run.manifest.prefix, None)
+        for run in running:
+            run.finished.wait(max(0, deadline_s - time.monotonic()))
 
     def close(self, timeout_s: float) -> None:
         """Cancels the open sessions, and lets a first pass of recovery finish."""
@@ -114,11 +143,49 @@ class Controller:
         for finished in (*(run.finished for run in runs), self._recovered):
             finished.wait(max(0, deadline_s - time.monotonic()))
 
-    def _own(self, session_id: str) -> SessionRun | None:
-        """None for a session that is already over."""
-        if session_id not in self._sessions and not self.archive.find(session_id).is_final:
-            raise OrchError(f"Session {session_id} is run by another controller. Ask that one.")
-        return self._open.get(session_id)
+    def _new_run(self, spec: SessionSpec, manifest: Manifest) -> SessionRun:
+        def ahead() -> str | None:
+            if self._closing.is_set():
+                return "waiting for the controller to restart"
+            return queue.ahead_of(run, self.open_sessions)
+
+        run = SessionRun(
+            spec, manifest, self.archive, self.cluster, lambda: self.select(spec), ahead
+        )
+        return run
+
+    def _start(self, run: SessionRun, selection: Selection) -> None:
+        manifest = run.manifest
+        self._open[manifest.id] = run
+        try:
+            leases.hold(self.archive.store, manifest.prefix, recovery.own_name())
+            self.archive.save(manifest)
+        except StoreError:
+            del self._open[manifest.id]
+            raise
+        self._remember(run)
+        threading.Thread(target=self._run, args=(run, selection), daemon=True).start()
+
+    def _resume(self, manifest: Manifest) -> bool:
+        """Takes over a session that was still waiting. False has recovery give it up."""
+        spec = SessionSpec.model_validate(manifest.spec)
+        if self._scheduler is None:
+            return queue.is_early(manifest, spec)
+        if queue.is_too_late(manifest, spec):
+            reason = "No controller was running when it was due."
+            handover.end(self.archive, manifest, "failed", reason)
+            return True
+        nodes_may_return = time.monotonic() < self._born_s + handover.REJOIN_S
+        try:
+            selection = self.select(spec)
+            if selection.run.scope != manifest.scope:
+                raise OrchError("Its job has ended.")
+            if not (selection.missing and nodes_may_return):
+                self._start(self._new_run(spec, manifest), selection)
+        except OrchError as error:
+            if not nodes_may_return:
+                handover.end(self.archive, manifest, "failed", str(error))
+        return True
 
     def _ask(self, method: str, *args: object) -> list[RankProcess]:
         nodes = self.cluster.nodes()
@@ -131,6 +198,11 @@ class Controller:
     def _run(self, run: SessionRun, selection: Selection) -> None:
         run.run(selection)
         del self._open[run.manifest.id]
+        if self._scheduler is not None:
+            try:
+                self._scheduler.trim_after(run.manifest)
+            except StoreError as error:
+                log.warning("A schedule's old sessions were not deleted. %s", error)
 
     def _remember(self, run: SessionRun) -> None:
         finished = [key for key, old in list(self._sessions.items()) if old.finished.is_set()]
@@ -144,7 +216,7 @@ class Controller:
 
     def _recover(self) -> None:
         try:
-            recovery.recover(self.archive, self.cluster, self._open)
+            recovery.recover(self.archive, self.cluster, self._open, self._resume)
         finally:
             self._recovered.set()
 

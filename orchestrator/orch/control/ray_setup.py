@@ -11,11 +11,17 @@ from orch_workers.paths import REAL_HOME_VARIABLE, state_dir
 
 # The least that Ray allows. Only digests pass through it.
 OBJECT_STORE_BYTES = 80 << 20
+RAY_TOKEN_VARIABLE = "ORCH_RAY_TOKEN"
+# A node with this Ray resource, such as the controller's own pod, gets no worker.
+NO_WORKER_RESOURCE = "orch_no_worker"
+
+# Ray finds its own IP by connecting a socket to a public DNS server. With this setting it takes
+# loopback, unless it is given an address.
+_NO_PUBLIC_DNS = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_NOT_FOR_RAY = ("ORCH_JOB", "ORCH_TOKEN", RAY_TOKEN_VARIABLE)
 
 
-def ray_environment(
-    folder: Path, *, token: str | None = None, loopback_only: bool = True
-) -> dict[str, str]:
+def ray_environment(folder: Path, *, token: str | None = None) -> dict[str, str]:
     """For every process of orch's own Ray. Ray reads these when it is imported."""
     home = folder / "home"
     home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -32,8 +38,13 @@ def ray_environment(
         # Turned off, usage statistics are still reported as turned off.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",
-        # At 0, Ray binds to loopback and does not use a public address to find its own.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if loopback_only else "1",
+        **_NO_PUBLIC_DNS,
+        # Ray notices a cut link in under 20 s, not 64. Less would drop nodes that are only busy.
+        "RAY_health_check_period_ms": "1000",
+        "RAY_health_check_timeout_ms": "5000",
+        "RAY_health_check_failure_threshold": "3",
+        # A node that has lost its head goes on recording and uploading for this long.
+        "RAY_gcs_rpc_server_reconnect_timeout_s": "900",
         # Training nodes run close to full, and Ray would answer that by killing our workers.
         "RAY_memory_monitor_refresh_ms": "0",
         # Ray lowers its workers' priority, which would starve py-spy on a busy node.
@@ -43,13 +54,23 @@ def ray_environment(
     }
 
 
+def guest_environment() -> dict[str, str]:
+    """For a controller on someone else's Ray, whose token and TLS settings it needs."""
+    kept = {name: value for name, value in os.environ.items() if name not in _NOT_FOR_RAY}
+    return kept | _NO_PUBLIC_DNS | {OWN_PROCESS_VARIABLE: "1"}
+
+
+def task_slots() -> int:
+    return min(4, len(os.sched_getaffinity(0)))
+
+
 def start_private_ray(folder: Path) -> None:
     """Call it in a process that has `ray_environment`. A socket's path allows `folder` 40 bytes."""
     import ray
 
     ray.init(
         address="local",
-        num_cpus=min(4, len(os.sched_getaffinity(0))),
+        num_cpus=task_slots(),
         num_gpus=0,
         object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=False,
@@ -62,5 +83,5 @@ def _without_users_settings(environment: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in environment.items()
-        if not name.startswith("RAY_") and name not in ("ORCH_JOB", "ORCH_TOKEN")
+        if not name.startswith("RAY_") and name not in _NOT_FOR_RAY
     }

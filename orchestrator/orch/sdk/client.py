@@ -11,18 +11,25 @@ from orch.control.runs import group_runs, select
 from orch.errors import InputError, OrchError, public_errors
 from orch.jobs import Job
 from orch.progress import Progress
+from orch.schedules import Schedule
+from orch.sdk import doctor
 from orch.sdk.connection import Connection
+from orch.sdk.http import Http
+from orch.sdk.kineto import with_kineto_config
 from orch.sdk.local import LocalSessions
 from orch.sdk.options import ProfileOptions, make_spec
+from orch.sdk.prune import prune
 from orch.sdk.session import Session
 from orch.settings import load_settings
 from orch_analysis.hang.model import MAX_PATIENCE_S
 from orch_storage import layout
 from orch_storage.archive import SessionFolder
 from orch_storage.manifest import State
+from orch_storage.schedules import MAX_EVERY_S, MIN_EVERY_S
 from orch_storage.spec import MAX_TRACED_S, METRICS, SessionSpec
 from orch_storage.store import Store
 from orch_workers import discovery
+from orch_workers.checkup import Check
 
 _LONGEST_OPEN_METRICS_S = 86_400
 _HANG_TIMEOUT_S = 240
@@ -42,6 +49,7 @@ class Client:
             address=address, token=token, store=fspath(store) if store else None
         )
         self._connection = Connection(settings)
+        self._store_url = settings.store_url
 
     def __enter__(self) -> Self:
         return self
@@ -84,6 +92,7 @@ class Client:
 
         With `detach`, it also outlives this process, and `session(id)` finds it again.
         """
+        options = with_kineto_config(options)
         if not (options.get("steps") or options.get("duration_s")):
             metrics_only = set(make_spec(job, options).active_samplers) <= set(METRICS)
             options["duration_s"] = _LONGEST_OPEN_METRICS_S if metrics_only else MAX_TRACED_S
@@ -97,11 +106,44 @@ class Client:
     @public_errors()
     def submit(self, job: str | None = None, **options: Unpack[ProfileOptions]) -> Session:
         """Queues a session and returns at once."""
-        spec = make_spec(job, options)
+        spec = make_spec(job, with_kineto_config(options))
         self._check(spec)
         body = spec.model_dump(mode="json", exclude_defaults=True)
         progress = self._connection.controller().ask("POST", "/sessions", Progress, json=body)
         return self.session(progress.id)
+
+    def schedule(
+        self,
+        job: str | None = None,
+        *,
+        every_s: float,
+        keep: int | None = None,
+        **options: Unpack[ProfileOptions],
+    ) -> Schedule:
+        """Repeats a session, from `start_time` or else from now, and keeps the last `keep`."""
+        if not MIN_EVERY_S <= every_s <= MAX_EVERY_S:
+            raise InputError("--every must be from 1s to a year.")
+        if keep is not None and keep < 1:
+            raise InputError("--keep must be at least 1.")
+        spec = make_spec(job, with_kineto_config(options))
+        described = spec.model_dump(mode="json", exclude_defaults=True)
+        body = {"spec": described, "every_s": every_s, "keep": keep}
+        return self._service().ask("POST", "/schedules", Schedule, json=body)
+
+    def schedules(self) -> list[Schedule]:
+        return self._service().ask("GET", "/schedules", list[Schedule])
+
+    def unschedule(self, schedule_id: str) -> None:
+        """Its sessions stay."""
+        if not schedule_id.isalnum():
+            raise InputError(f"No schedule {schedule_id!r}. `orch schedules` lists them.")
+        self._service().send("DELETE", f"/schedules/{schedule_id}")
+
+    def doctor(self) -> list[Check]:
+        """Checks the controller and its nodes, or with no controller, this machine."""
+        if self._connection.is_embedded:
+            return doctor.examine_this_machine(self._store_url)
+        return doctor.examine_controller(self._connection.controller())
 
     @public_errors()
     def hang(
@@ -157,6 +199,30 @@ class Client:
             Session(manifest, stored, self._connection.controller_of)
             for manifest in stored.search(job, status, since, until, limit)
         ]
+
+    @public_errors()
+    def prune(
+        self,
+        *,
+        older_than_s: float | None = None,
+        keep: int | None = None,
+        job: str | None = None,
+        dry_run: bool = False,
+    ) -> list[Session]:
+        """Deletes finished sessions past an age, or past each job's `keep` newest, and lists them.
+
+        With both, a session goes only if it is past both.
+        """
+        stored = self._connection.sessions
+        return [Session(old, stored) for old in prune(stored, job, older_than_s, keep, dry_run)]
+
+    def _service(self) -> Http:
+        if self._connection.is_embedded:
+            raise InputError(
+                "Schedules need a controller that stays up. Start one on this store with "
+                "`orch up`, or set ORCH_ADDRESS."
+            )
+        return self._connection.controller()
 
     def _check(self, spec: SessionSpec) -> None:
         """Refuses at once what an embedded controller would refuse only after starting Ray."""

@@ -4,7 +4,7 @@ import threading
 import weakref
 from functools import cached_property
 
-from orch.sdk.http import Http
+from orch.sdk.http import RESTART_TIMEOUT_S, Http
 from orch.sdk.local import LocalSessions
 from orch.sdk.remote import RemoteSessions
 from orch.sdk.sessions import Sessions
@@ -69,9 +69,9 @@ class Connection:
 
 def _running_controller(settings: Settings) -> Http | None:
     if settings.address:
-        return Http(settings.address, settings.token)
+        return Http(settings.address, settings.token, patience_s=RESTART_TIMEOUT_S)
     up = addresses.recall(addresses.UP)
     # Results must go where the user said, so a controller with another store is passed over.
     if up is None or (settings.store and absolute_url(settings.store) != up.store_url):
         return None
-    return Http(up.url, up.token)
+    return Http(up.url, up.token, patience_s=RESTART_TIMEOUT_S)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -15,41 +16,74 @@ T = TypeVar("T")
 # Long enough for an embedded Ray to start on a busy machine.
 _TIMEOUT_S = 120
 _CONNECT_TIMEOUT_S = 5
+# Long enough for a controller's pod to be replaced.
+RESTART_TIMEOUT_S = 120
+_RETRY_EVERY_S = 0.5
+
+
+class _Away(OrchError):
+    """The controller gave no answer."""
+
+    def __init__(self, message: str, *, may_have_acted: bool = True) -> None:
+        super().__init__(message)
+        self.may_have_acted = may_have_acted
 
 
 class Http:
-    def __init__(self, url: str, token: str | None, hint: Callable[[], str] | None = None) -> None:
-        """`hint` says what to do when the controller cannot be reached."""
+    def __init__(
+        self,
+        url: str,
+        token: str | None,
+        hint: Callable[[], str] | None = None,
+        *,
+        patience_s: float = 0,
+    ) -> None:
+        """`hint` says what to do when the controller cannot be reached.
+
+        One that has answered before has `patience_s` to come back.
+        """
+        self._patience_s = patience_s
+        self._has_answered = False
+        self._away_since_s: float | None = None
         self._hint = hint or (lambda: "Check ORCH_ADDRESS, or start one with `orch up`.")
         token = (token or "").strip()
         if not (token.isascii() and token.isprintable()):
             raise InputError("ORCH_TOKEN holds characters that no token has. Copy it again.")
         try:
-            self._url = httpx.URL(url.strip() if "://" in url else f"http://{url.strip()}")
+            self.url = httpx.URL(url.strip() if "://" in url else f"http://{url.strip()}")
         except httpx.InvalidURL as error:
             raise InputError(
                 f"ORCH_ADDRESS is not a URL such as http://host:8790: {error}."
             ) from None
         self._client = httpx.Client(
-            base_url=self._url,
+            base_url=self.url,
             headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=httpx.Timeout(_TIMEOUT_S, connect=_CONNECT_TIMEOUT_S),
             # A proxy cannot reach our loopback, and should not see the token.
-            trust_env=not _is_loopback(self._url.host),
+            trust_env=not _is_loopback(self.url.host),
         )
 
     def close(self) -> None:
         self._client.close()
 
     def send(self, method: str, path: str, **options: Any) -> bytes:
-        with self.stream(method, path, **options) as response:
-            return response.read()
+        while True:
+            try:
+                with self.stream(method, path, **options) as response:
+                    return response.read()
+            except _Away as error:
+                self._away_since_s = self._away_since_s or time.monotonic()
+                may_return = time.monotonic() - self._away_since_s < self._patience_s
+                is_safe = method == "GET" or not error.may_have_acted
+                if not (self._has_answered and may_return and is_safe):
+                    raise OrchError(str(error)) from None
+                time.sleep(_RETRY_EVERY_S)
 
     def ask(self, method: str, path: str, reply: type[T], **options: Any) -> T:
         try:
             return msgspec.json.decode(self.send(method, path, **options), type=reply)
         except msgspec.DecodeError as error:
-            raise OrchError(f"{self._url} does not answer as orch does ({error}).") from None
+            raise OrchError(f"{self.url} does not answer as orch does ({error}).") from None
 
     @contextlib.contextmanager
     def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
@@ -57,11 +91,13 @@ class Http:
             with self._client.stream(method, f"/v1{path}", **options) as response:
                 if not response.is_success:
                     raise self._refusal(response)
+                self._has_answered, self._away_since_s = True, None
                 yield response
         except httpx.HTTPError as error:
             cause = str(error).rstrip(".") or type(error).__name__
-            raise OrchError(
-                f"The controller at {self._url} cannot be reached: {cause}. {self._hint()}"
+            raise _Away(
+                f"The controller at {self.url} cannot be reached: {cause}. {self._hint()}",
+                may_have_acted=not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout),
             ) from None
 
     def _refusal(self, response: httpx.Response) -> OrchError:
@@ -69,7 +105,9 @@ class Http:
             message = msgspec.json.decode(response.read(), type=dict[str, str])["error"]
         except (msgspec.DecodeError, KeyError):
             status = f"{response.status_code} {response.reason_phrase}"
-            return OrchError(f"The controller at {self._url} answered {status}. See its log.")
+            # These come from a proxy that has no controller behind it.
+            kind = _Away if response.status_code in (502, 503, 504) else OrchError
+            return kind(f"The controller at {self.url} answered {status}. See its log.")
         return (
             InputError(message) if response.status_code in (400, 404, 413) else OrchError(message)
         )

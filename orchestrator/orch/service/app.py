@@ -2,17 +2,20 @@
 
 from importlib.metadata import version
 
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from fastapi.security import HTTPBearer
 
 from orch.control.controller import Controller
 from orch.errors import InputError, OrchError, invalid_fields
 from orch.service.guard import Guard
-from orch.service.routes import health, jobs, sessions, stored
+from orch.service.routes import doctor, health, jobs, live, schedules, sessions, stored
 from orch_storage.errors import NotFoundError, StoreError
 
 _STATUS_CODES = {InputError: 400, NotFoundError: 404, OrchError: 503, StoreError: 503}
+# This only describes the token in OpenAPI. The guard is what checks it.
+_TOKEN = Depends(HTTPBearer(auto_error=False))
 
 
 def create_app(controller: Controller, token: str) -> FastAPI:
@@ -21,8 +24,9 @@ def create_app(controller: Controller, token: str) -> FastAPI:
     app.state.controller = controller
     app.add_middleware(Guard, token=token)
     app.include_router(health.router)
-    for routes in (jobs, sessions, stored):
-        app.include_router(routes.router, prefix="/v1")
+    app.include_router(live.router)
+    for routes in (jobs, sessions, stored, schedules, doctor):
+        app.include_router(routes.router, prefix="/v1", dependencies=[_TOKEN])
     for kind in (*_STATUS_CODES, RequestValidationError):
         app.add_exception_handler(kind, _explain)
     return app

@@ -3,8 +3,10 @@
 import secrets
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
+
+from orch.service.routes.live import sign_in_page
 
 OPEN_PATHS = ("/healthz", "/readyz")
 MAX_REQUEST_BYTES = 256 << 10
@@ -19,10 +21,12 @@ class Guard:
         refusal = self._refusal(scope) if scope["type"] != "lifespan" else None
         await (refusal or self._app)(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> JSONResponse | None:
+    def _refusal(self, scope: Scope) -> Response | None:
         headers = Headers(scope=scope)
         given = headers.get("authorization", "").encode("latin-1")
         if scope["path"] not in OPEN_PATHS and not secrets.compare_digest(given, self._expected):
+            if scope["path"] == "/":
+                return sign_in_page()
             message = "The token is missing or wrong. Set ORCH_TOKEN to the controller's."
             return JSONResponse({"error": message}, 401, {"WWW-Authenticate": "Bearer"})
         if "transfer-encoding" in headers:

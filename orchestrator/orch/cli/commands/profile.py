@@ -5,6 +5,7 @@ import typer
 from orch.cli import values
 from orch.cli.output import JsonFlag, describe, emit
 from orch.cli.values import AddressFlag, StoreFlag
+from orch.errors import InputError
 
 if TYPE_CHECKING:
     from orch.sdk.options import ProfileOptions
@@ -35,6 +36,8 @@ def command(
     start_step: Annotated[Number, _value("N", "Begin at this step.")] = None,
     start_time: Annotated[Text, _value("WHEN", "Or at a date and time, or in 10m.")] = None,
     detach: Annotated[bool, _switch("--detach", "Record until `orch stop`; return now.")] = False,
+    every: Annotated[Text, _value("TIME", "Repeat, such as every 30m. Needs `orch up`.")] = None,
+    keep: Annotated[Number, _value("N", "With --every, keep only the last N sessions.")] = None,
     samplers: Annotated[
         Text, _value("LIST", "Of torch, pyspy, nvml, system (the default four), cprofile, nvtx.")
     ] = None,
@@ -52,6 +55,7 @@ def command(
     max_pause: Annotated[Text, _value("TIME", "The longest pause for a rank. Default: 3s.")] = None,
     max_events: Annotated[Number, _value("N", "Trace events per rank. Default: 500000.")] = None,
     max_disk: Annotated[Text, _value("SIZE", "Trace size per rank. Default: 2GB.")] = None,
+    kineto_config: Annotated[Text, _value("FILE", "Defaults from a libkineto.conf.")] = None,
     store: StoreFlag = None,
     address: AddressFlag = None,
     as_json: JsonFlag = False,
@@ -72,11 +76,11 @@ def command(
         "start_step": start_step,
         "start_time": values.moment("--start-time", start_time, future=True),
         "samplers": samplers,
-        "shapes": shapes,
-        "stacks": stacks,
-        "memory": memory,
-        "flops": flops,
-        "modules": modules,
+        "shapes": shapes or None,
+        "stacks": stacks or None,
+        "memory": memory or None,
+        "flops": flops or None,
+        "modules": modules or None,
         "per_range": per_range,
         "rate_hz": rate,
         "native": native,
@@ -86,8 +90,17 @@ def command(
         "max_pause_s": values.seconds("--max-pause", max_pause),
         "max_events": max_events,
         "max_disk_bytes": values.size("--max-disk", max_disk),
+        "kineto_config": kineto_config,
     }
+    every_s = values.seconds("--every", every)
+    if keep is not None and every_s is None:
+        raise InputError("--keep goes with --every. `orch prune` deletes other old sessions.")
     with Client(address, store=store) as client:
+        if every_s is not None:
+            made = client.schedule(job, every_s=every_s, keep=keep, **options)
+            text = f"Schedule {made.id} is made. End it with `orch schedules --delete {made.id}`."
+            emit({"schedule": made}, as_json, text)
+            return
         if not detach:
             follow(lambda: client.submit(job, **options), as_json)
         session = client.start(job, detach=True, **options)

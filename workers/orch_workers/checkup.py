@@ -1,0 +1,137 @@
+"""What `orch doctor` asks of a node. None of it touches a job."""
+
+import contextlib
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import pynvml
+from msgspec import Struct
+
+from orch_storage.errors import NotFoundError, StoreError
+from orch_storage.store import Store
+from orch_workers import discovery
+from orch_workers.samplers import nvml, pyspy
+from orch_workers.samplers.base import NotApplicable
+
+Status = Literal["ok", "warning", "failed", "skipped"]
+Outcome = tuple[Status, str, str | None]
+
+_CAP_DAC_OVERRIDE, _CAP_SYS_PTRACE = 1, 19
+_YAMA_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
+_NVIDIA_DRIVER = Path("/proc/driver/nvidia")
+_PTRACE_FIX = (
+    "Run orch as root with the SYS_PTRACE and DAC_OVERRIDE capabilities. Or run it as the job's "
+    "user, after `sudo sysctl kernel.yama.ptrace_scope=0`."
+)
+
+
+class Check(Struct, frozen=True):
+    """One line of `orch doctor`."""
+
+    name: str
+    node: str | None
+    """None for the controller, or with none, for the machine that asks."""
+    status: Status
+    detail: str
+    fix: str | None = None
+
+
+class Checkup(Struct):
+    versions: dict[str, str]
+    checks: list[Check]
+
+
+def versions() -> dict[str, str]:
+    python = ".".join(platform.python_version_tuple()[:2])
+    return {"orch": version("orch-profiler"), "ray": version("ray"), "python": python}
+
+
+def spell(found: dict[str, str]) -> str:
+    return ", ".join(f"{name} {number}" for name, number in found.items())
+
+
+def examine(node: str, store_url: str, probe_key: str | None) -> Checkup:
+    """`probe_key` is a file that the controller has just written to the store."""
+    store = Check("store", node, *check_store(store_url, probe_key))
+    return Checkup(versions(), [store, *check_machine(node)])
+
+
+def check_machine(node: str) -> list[Check]:
+    return [Check("ptrace", node, *_check_ptrace(node)), Check("nvml", node, *_check_nvml())]
+
+
+def check_store(url: str, probe_key: str | None = None) -> Outcome:
+    try:
+        store = Store(url)
+        if probe_key is not None and not _holds(store, probe_key):
+            fix = "Set ORCH_STORE to a bucket or a shared folder, with the same AWS_* variables."
+            return "failed", f"{url} is not the same place here as on the controller.", fix
+        store.check()
+    except StoreError as error:
+        fix = "Give orch on this machine a route to the store, and the right to write there."
+        return "failed", str(error), fix
+    return "ok", f"{store.url} takes writes.", None
+
+
+def _holds(store: Store, key: str) -> bool:
+    with contextlib.suppress(NotFoundError):
+        store.read(key)
+        return True
+    return False
+
+
+def _check_ptrace(node: str) -> Outcome:
+    try:
+        pyspy.executable()
+    except FileNotFoundError:
+        return "failed", "py-spy is not installed.", "Run `pip install py-spy`."
+    pids = [process.pid for process in discovery.find_ranks(node)]
+    if refused := [pid for pid in pids if not _may_read_memory(pid)]:
+        return "failed", f"py-spy may not read the rank with pid {refused[0]}.", _PTRACE_FIX
+    if pids:
+        return "ok", f"py-spy may read every rank found here ({len(pids)}).", None
+    scope = int(_YAMA_SCOPE.read_text()) if _YAMA_SCOPE.exists() else 0
+    if scope == 3:
+        fix = "Reboot with kernel.yama.ptrace_scope under 3, or leave pyspy out of --samplers."
+        return "failed", "The kernel forbids ptrace to everyone.", fix
+    if _has_capability(_CAP_SYS_PTRACE) and _has_capability(_CAP_DAC_OVERRIDE):
+        return "ok", "orch may read every user's processes. No rank runs here now.", None
+    if scope > 0 and not _has_capability(_CAP_SYS_PTRACE):
+        return "failed", f"kernel.yama.ptrace_scope is {scope}, which stops py-spy.", _PTRACE_FIX
+    user = psutil.Process().username()
+    return "ok", f"orch may read the processes of {user}. No rank runs here now.", None
+
+
+def _may_read_memory(pid: int) -> bool:
+    """Opening this file takes the same right as ptrace, and does not disturb the process."""
+    try:
+        os.close(os.open(f"/proc/{pid}/mem", os.O_RDONLY))
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return True
+
+
+def _has_capability(bit: int) -> bool:
+    effective = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
+    return bool(int(effective, 16) >> bit & 1)
+
+
+def _check_nvml() -> Outcome:
+    fix = (
+        "Make `nvidia-smi` work where orch runs. A container needs the NVIDIA runtime, "
+        "NVIDIA_VISIBLE_DEVICES=all and NVIDIA_DRIVER_CAPABILITIES=utility."
+    )
+    try:
+        gpus = nvml.open_gpus()
+    except NotApplicable as reason:
+        if _NVIDIA_DRIVER.exists():
+            return "failed", "The NVIDIA driver is loaded, but NVML opens no GPU.", fix
+        return "skipped", f"No GPU metrics: {reason}.", None
+    except pynvml.NVMLError as error:
+        return "failed", f"NVML does not start: {error}.", fix
+    pynvml.nvmlShutdown()
+    return "ok", f"GPUs that NVML reads: {len(gpus)}.", None
