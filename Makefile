@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= torch==2.13.0
 
-.PHONY: setup minio demo test lint docs bench bench-faults soak test-install test-k8s
+.PHONY: setup minio helm demo test lint docs bench bench-faults soak test-install test-k8s
 
 setup: .venv/installed
 
@@ -15,6 +15,9 @@ setup: .venv/installed
 
 minio:
 	@scripts/conda-tool minio minio-server
+
+helm:
+	@scripts/conda-tool helm kubernetes-helm
 
 demo: setup
 	$(BIN)/orch demo
@@ -34,3 +37,6 @@ bench: setup
 
 bench-faults: setup
 	$(BIN)/python -m benchmarks.faults
+
+test-k8s: helm
+	PATH="$$PATH:$(CURDIR)/.tools/helm/bin" tests/k8s/run

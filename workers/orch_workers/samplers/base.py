@@ -69,7 +69,7 @@ def make_site(node: str, spool: Path, spec: SessionSpec, ranks: dict[int, RankPr
     record = NodeRecord(node=node, cpu_count=os.cpu_count(), start_ns=0, end_ns=0)
     site = Site(spec, spool / layout.node_folder(node), record, targets)
     for folder in (site.folder, *(target.folder for target in targets.values())):
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
     return site
 
 

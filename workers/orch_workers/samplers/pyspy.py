@@ -222,7 +222,7 @@ def _runs_python(target: Target) -> bool:
 def loader_pids(pid: int) -> list[int]:
     """Children, or under a fork server grandchildren. psutil would read every process for this."""
     found = []
-    for child in child_pids(pid):
+    for child in _children(pid):
         with contextlib.suppress(OSError):
             is_loader = Path(f"/proc/{child}/comm").read_bytes().strip() == LOADER_WORKER.encode()
             if is_loader:
@@ -232,7 +232,7 @@ def loader_pids(pid: int) -> list[int]:
     return found
 
 
-def child_pids(pid: int) -> list[int]:
+def _children(pid: int) -> list[int]:
     try:
         lists = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
         if lists:
