@@ -1,20 +1,24 @@
-"""Writes a session's summary and manifest, whichever way the session came about."""
+"""Writes a session's summary, report and manifest, whichever way the session came about."""
 
 import getpass
+import logging
 import platform
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
+from orch.report.page import render_report
 from orch.status import status_of
 from orch_analysis.summary import SessionInfo, Summary
 from orch_storage import layout
 from orch_storage.archive import Archive
 from orch_storage.manifest import Manifest, RankResult
+
+log = logging.getLogger(__name__)
 
 
 def new_manifest(
@@ -57,9 +61,26 @@ def conclude(archive: Archive, manifest: Manifest, summary: Summary) -> None:
     )
 
 
-def publish(archive: Archive, manifest: Manifest, summary: Summary) -> None:
-    """The manifest goes last, so a session that it calls finished is whole."""
+def publish(
+    archive: Archive,
+    manifest: Manifest,
+    summary: Summary,
+    render: Callable[[], bytes] | None = None,
+) -> None:
+    """The manifest goes last, so a session that it calls finished is whole.
+
+    `render` makes the report, once the summary is concluded. By default it draws only the summary.
+    """
     conclude(archive, manifest, summary)
+    try:
+        report = render() if render else render_report(summary, None, manifest)
+    # The verdict is worth more than its picture.
+    except Exception as error:
+        log.debug("session %s has no report", manifest.id, exc_info=True)
+        summary.warnings.append(f"The session has no report. {error}")
+        manifest.artifacts = [a for a in manifest.artifacts if a.key != layout.REPORT]
+    else:
+        put_files(archive, manifest, {layout.REPORT: report})
     document = msgspec.json.format(msgspec.json.encode(summary), indent=1)
     put_files(archive, manifest, {layout.SUMMARY: document})
     archive.save(manifest)

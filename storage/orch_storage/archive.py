@@ -44,11 +44,13 @@ class Archive:
                     f"{len(found)} sessions start with {reference!r}, such as {some}. "
                     "Give more of the id."
                 )
-        if not found:
-            raise NotFoundError(
-                f"No session {reference!r} is in {self.store.url}. `orch sessions` lists them."
-            )
-        return self.load(found[0])
+        for prefix in found:
+            # A folder has no manifest while a hang or an analysis is still being stored in it.
+            with contextlib.suppress(NotFoundError):
+                return self.load(prefix)
+        raise NotFoundError(
+            f"No session {reference!r} is in {self.store.url}. `orch sessions` lists them."
+        )
 
     def search(
         self,

@@ -1,6 +1,7 @@
 """Runs the merge's tasks on an executor: Ray's under a controller, or threads without one."""
 
 import contextlib
+import logging
 from concurrent.futures import Executor, Future
 from typing import TypeVar
 
@@ -10,6 +11,8 @@ from orch.errors import OrchError
 from orch.merge import extras
 from orch.merge.digests import load_digests
 from orch.publish import publish
+from orch.report.figures import Figures, make_figures
+from orch.report.page import render_report
 from orch_analysis.session import merge
 from orch_analysis.summary import RankStatus, Summary
 from orch_storage import layout
@@ -18,6 +21,8 @@ from orch_storage.errors import NotFoundError, StoreError
 from orch_storage.manifest import Manifest, NodeOutcome
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 _TASK_TIMEOUT_S = 600
 
@@ -45,7 +50,7 @@ def merge_again(archive: Archive, manifest: Manifest, tasks: Executor) -> None:
 
 def merge_session(archive: Archive, manifest: Manifest, tasks: Executor) -> None:
     """Finishes `manifest` and saves it."""
-    summary = _result(tasks.submit(summarise, archive, manifest))
+    summary, figures = _result(tasks.submit(summarise, archive, manifest))
     jobs = {
         "timeline": tasks.submit(extras.store_timeline, archive, manifest, summary),
         "merged cProfile": tasks.submit(extras.store_merged_cprofile, archive, manifest),
@@ -55,14 +60,19 @@ def merge_session(archive: Archive, manifest: Manifest, tasks: Executor) -> None
             manifest.add(_result(job))
         except OrchError as error:
             summary.warnings.append(f"The session has no {name}. {error}")
-    publish(archive, manifest, summary)
+
+    def render() -> bytes:
+        return _result(tasks.submit(render_report, summary, figures, manifest))
+
+    publish(archive, manifest, summary, render)
 
 
 def warm_up() -> None:
-    """As a task, this has its process import the merge job before the first window opens."""
+    """As a task, this has its process load the merge job before the first window opens."""
+    render_report(Summary())
 
 
-def summarise(archive: Archive, manifest: Manifest) -> Summary:
+def summarise(archive: Archive, manifest: Manifest) -> tuple[Summary, Figures]:
     """Reads digests only, so its cost follows the number of ranks."""
     digests = load_digests(archive, manifest)
     absent: dict[int, tuple[RankStatus, str]] = {}
@@ -74,7 +84,13 @@ def summarise(archive: Archive, manifest: Manifest) -> Summary:
     summary = merge(digests.ranks, digests.nodes, absent)
     left_out = [f"{folder} is left out: {why}." for folder, why in digests.problems.items()]
     summary.warnings = [*manifest.warnings, *left_out, *summary.warnings]
-    return summary
+    try:
+        return summary, make_figures(summary, digests.ranks, digests.nodes)
+    # What a rank recorded is not trusted, and a chart must not cost the verdict.
+    except Exception as error:
+        log.debug("session %s has no figures", manifest.id, exc_info=True)
+        summary.warnings.append(f"The report has no flame graph or charts: {error!r}.")
+        return summary, Figures()
 
 
 def _result(job: Future[T]) -> T:

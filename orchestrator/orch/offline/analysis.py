@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePath
 
-from orch.errors import public_errors
+from orch.errors import InputError, public_errors
 from orch.offline.files import InputFile, found_files
 from orch.offline.traces import Analysis, analyse_traces
 from orch_analysis.plain_files import read_head
@@ -23,6 +23,7 @@ def analyze(
     *paths: Location,
     rank_from: str | None = None,
     window: int = -1,
+    report: Location | None = None,
     save: bool = False,
     job: str | None = None,
     store: Location | None = None,
@@ -34,6 +35,7 @@ def analyze(
         rank_from: Overrides the files' own ranks. `"order"` numbers the traces by name; anything
             else is a regular expression whose one group finds the rank in a path.
         window: Which recording to take where ranks have several: 1 is the oldest, -1 the newest.
+        report: Also write the HTML report to this file.
         save: Also store the traces and the result as a session.
         job: That session's job. By default, the name of the first path.
         store: Where it goes. By default, as for a `Client`.
@@ -41,6 +43,8 @@ def analyze(
     Raises:
         InputError: Nothing usable was found, or two files claim one rank.
     """
+    if report is not None:
+        _check_report_path(Path(report))
     if save:
         from orch.offline.saving import open_archive, save_session
 
@@ -48,7 +52,27 @@ def analyze(
     with analysed(paths, rank_from, window) as analysis:
         if save:
             save_session(archive, analysis, job or _job_name(os.fspath(paths[0])))
+        if report is not None:
+            _write_report(analysis, Path(report))
         return analysis.summary
+
+
+def _check_report_path(path: Path) -> None:
+    # In `--report traces/*.json`, the first trace would be taken for the report and be lost.
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"The report's name must end in .html, and {path} does not.")
+    if not path.parent.is_dir():
+        raise InputError(f"Cannot write {path}: its folder does not exist. Make it first.")
+
+
+def _write_report(analysis: Analysis, path: Path) -> None:
+    from orch.report.page import render_report
+
+    page = render_report(analysis.summary, analysis.figures, analysis.manifest)
+    try:
+        path.write_bytes(page)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Name another file.") from None
 
 
 def _job_name(location: str) -> str:

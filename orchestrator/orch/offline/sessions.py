@@ -28,9 +28,10 @@ def analyse_session(manifests: Sequence[InputFile], window: int) -> Analysis:
         rank: InputFile(file.path.parent / artifact.key, where + artifact.key, artifact.size)
         for rank, artifact in rank_files(manifest, records.trace_name).items()
     }
+    figures = None
     if manifest.kind == "profile":
         _mark_ranks_left_behind(manifest)
-        summary = summarise(folder, manifest)
+        summary, figures = summarise(folder, manifest)
     elif traces:
         summary = analyse_traces(list(traces.values()), r"rank-(\d+)\.pt", window=-1).summary
     else:
@@ -43,7 +44,8 @@ def analyse_session(manifests: Sequence[InputFile], window: int) -> Analysis:
             f"This is session {manifest.id}, one of {len(found)} under these paths. "
             "Name another's folder, or pick it with --window."
         )
-    return Analysis(summary, {rank: trace.path for rank, trace in traces.items()})
+    paths = {rank: trace.path for rank, trace in traces.items()}
+    return Analysis(summary, paths, figures=figures, manifest=manifest)
 
 
 def _mark_ranks_left_behind(manifest: Manifest) -> None:

@@ -36,7 +36,8 @@ def names_a_session(reference: str) -> bool:
 
 @contextmanager
 def from_paths(paths: Sequence[str], rank_from: str | None, window: int) -> Iterator[Sources]:
-    with analysed(paths, rank_from, window) as (summary, traces, notes):
+    with analysed(paths, rank_from, window) as analysis:
+        summary, traces, notes = analysis.summary, analysis.traces, analysis.notes
         if any(path.is_fifo() for path in traces.values()):
             raise InputError("A timeline reads a trace more than once, so it cannot take a pipe.")
         yield Sources(summary, {rank: partial(_open, path) for rank, path in traces.items()}, notes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path, PurePath
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from orch.offline.files import InputFile
 from orch.offline.parallel import map_on_cores
@@ -23,6 +23,10 @@ from orch_analysis.trace.windows import (
     sort_into_windows,
 )
 
+if TYPE_CHECKING:
+    from orch.report.figures import Figures
+    from orch_storage.manifest import Manifest
+
 # Below this, starting processes takes longer than reading does.
 _PARALLEL_FROM_BYTES = 1 << 20
 _FAR_APART_NS = 600 * 10**9
@@ -35,6 +39,9 @@ class Analysis(NamedTuple):
     """By rank, for the window that the summary covers."""
     notes: Sequence[str] = ()
     """The summary's warnings about which files were taken, and their repairs."""
+    figures: "Figures | None" = None
+    manifest: "Manifest | None" = None
+    """These two come with a session's files, and are for its report."""
 
 
 class _Task(NamedTuple):

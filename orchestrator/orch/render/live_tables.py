@@ -4,30 +4,24 @@ from collections import defaultdict
 from collections.abc import Mapping
 from statistics import median
 
-from orch.render.table import MAX_ROWS, Column, Table, make_table, rank_table
+from orch.render.table import Column, Table, blamed_ranks, make_table, rank_table
 from orch.render.words import byte_size, ranges
 from orch_analysis.metrics import GpuSummary, NodeSummary, Spread
 from orch_analysis.summary import NamedRange, RankSummary, Summary
 
 
-def live_tables(summary: Summary) -> list[Table]:
-    return [
-        _named_ranges(summary.ranks),
-        _processes(summary),
-        _nodes(summary.nodes),
-        _gpus(summary.nodes),
-        _overhead(summary),
-    ]
+def live_tables(summary: Summary, rows: int | None) -> list[Table]:
+    return [make(summary, rows) for make in (named_ranges, processes, nodes, gpus, overhead)]
 
 
-def _named_ranges(ranks: list[RankSummary]) -> Table:
+def named_ranges(summary: Summary, rows: int | None) -> Table:
     by_name: defaultdict[str, list[NamedRange]] = defaultdict(list)
-    for timing in (timing for rank in ranks for timing in rank.ranges):
+    for timing in (timing for rank in summary.ranks for timing in rank.ranges):
         by_name[timing.name].append(timing)
     longest = sorted(by_name.values(), key=lambda timings: -max(t.total_ms for t in timings))
     return make_table(
         "Named ranges, in ms over the window",
-        longest[:MAX_ROWS],
+        longest[:rows],
         [
             Column("name", lambda timings: timings[0].name, is_text=True),
             Column("calls", lambda timings: round(median(t.count for t in timings))),
@@ -37,7 +31,7 @@ def _named_ranges(ranks: list[RankSummary]) -> Table:
     )
 
 
-def _processes(summary: Summary) -> Table:
+def processes(summary: Summary, rows: int | None) -> Table:
     columns: list[Column[RankSummary]] = [
         Column("node", lambda r: r.node, is_text=True),
         Column("CPU %", lambda r: r.process.cpu_pct if r.process else None),
@@ -46,10 +40,10 @@ def _processes(summary: Summary) -> Table:
         ),
         Column("memory", lambda r: byte_size(r.process.rss_bytes) if r.process else None),
     ]
-    return rank_table("Processes", summary, [r for r in summary.ranks if r.process], columns)
+    return rank_table("Processes", summary, [r for r in summary.ranks if r.process], columns, rows)
 
 
-def _overhead(summary: Summary) -> Table:
+def overhead(summary: Summary, rows: int | None) -> Table:
     def figure(header: str, key: str) -> Column[RankSummary]:
         return Column(header, lambda r: getattr(r.overhead, key))
 
@@ -61,17 +55,17 @@ def _overhead(summary: Summary) -> Table:
         Column("written", lambda r: byte_size(r.overhead.bytes_written) if r.overhead else None),
     ]
     measured = [rank for rank in summary.ranks if rank.overhead]
-    return rank_table("What the capture cost, in ms", summary, measured, columns)
+    return rank_table("What the capture cost, in ms", summary, measured, columns, rows)
 
 
-def _nodes(nodes: list[NodeSummary]) -> Table:
+def nodes(summary: Summary, rows: int | None) -> Table:
     def amount(header: str, key: str) -> Column[NodeSummary]:
         return Column(header, lambda node: byte_size(_mean(node.metrics, key)))
 
-    busiest = sorted(nodes, key=lambda node: -(_mean(node.metrics, "cpu_pct") or 0))
+    busiest = sorted(summary.nodes, key=lambda node: -(_mean(node.metrics, "cpu_pct") or 0))
     return make_table(
         "Nodes, on average",
-        busiest[:MAX_ROWS],
+        busiest[:rows],
         [
             Column("node", lambda node: node.node, is_text=True),
             Column("CPU %", lambda node: _mean(node.metrics, "cpu_pct")),
@@ -81,22 +75,22 @@ def _nodes(nodes: list[NodeSummary]) -> Table:
             amount("net in/s", "network_received_bytes_per_s"),
             amount("net out/s", "network_sent_bytes_per_s"),
         ],
-        f"The {MAX_ROWS} busiest of {len(nodes):,}; --json has all." if nodes[MAX_ROWS:] else "",
+        f"The {rows} busiest of {len(busiest):,}; --json has all." * (busiest[:rows] != busiest),
     )
 
 
-def _gpus(nodes: list[NodeSummary]) -> Table:
+def gpus(summary: Summary, rows: int | None) -> Table:
     def throttled(gpu: GpuSummary) -> float | None:
         return None if gpu.throttled_pct is None else max(gpu.throttled_pct.values(), default=0.0)
 
     def reading(header: str, key: str) -> Column[GpuSummary]:
         return Column(header, lambda gpu: _mean(gpu.metrics, key))
 
-    gpus = [gpu for node in nodes for gpu in node.gpus]
-    gpus.sort(key=lambda gpu: (-(throttled(gpu) or 0), not gpu.ranks))
-    return make_table(
+    every = [gpu for node in summary.nodes for gpu in node.gpus]
+    every.sort(key=lambda gpu: (-(throttled(gpu) or 0), not gpu.ranks))
+    table = make_table(
         "GPUs, on average",
-        gpus[:MAX_ROWS],
+        every[:rows],
         [
             Column("GPU", lambda gpu: gpu.name or gpu.uuid, is_text=True),
             Column("ranks", lambda gpu: ranges(gpu.ranks, limit=1)),
@@ -107,9 +101,12 @@ def _gpus(nodes: list[NodeSummary]) -> Table:
             reading("deg C", "temperature_c"),
             Column("throttled %", throttled),
         ],
-        f"{MAX_ROWS} of {len(gpus):,}, most throttled first; --json has all."
-        * (len(gpus) > MAX_ROWS),
+        f"{rows} of {len(every):,}, most throttled first; --json has all."
+        * (every[:rows] != every),
     )
+    blamed = set(blamed_ranks(summary))
+    table.marked.extend(not blamed.isdisjoint(gpu.ranks) for gpu in every[:rows])
+    return table
 
 
 def _mean(metrics: Mapping[str, Spread | None], key: str) -> float | None:

@@ -1,4 +1,7 @@
-"""A table of plain cells, and how one is cut down to what fits a screen."""
+"""A table of plain cells, and how one is cut down to what fits a screen.
+
+Whatever makes a table takes `rows`: how many fit, or None for all of them.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +34,10 @@ class Table:
     marked: list[bool] = field(default_factory=list)
     """The rows of ranks that a finding blames."""
 
+    @property
+    def has_content(self) -> bool:
+        return bool(self.rows) and len(self.headers) > 1
+
 
 def make_table(
     title: str, items: Sequence[T], columns: Sequence[Column[T]], note: str = ""
@@ -48,23 +55,37 @@ def _cell(value: str | float | None) -> str:
 
 
 def rank_table(
-    title: str, summary: Summary, ranks: list[RankSummary], columns: list[Column[RankSummary]]
+    title: str,
+    summary: Summary,
+    ranks: list[RankSummary],
+    columns: list[Column[RankSummary]],
+    rows: int | None,
 ) -> Table:
-    blamed = [r for f in summary.findings if len(f.ranks) < len(summary.ranks) for r in f.ranks]
-    outliers = [rank for spread in summary.phases.values() for rank in spread.outliers]
-    shown = _notable(ranks, [*blamed, *outliers])
+    blamed = set(blamed_ranks(summary))
+    shown = ranks if rows is None else _notable(ranks, standing_out(summary), rows)
     note = f"{len(shown)} of {len(ranks):,} ranks; --json has all." if shown != ranks else ""
     table = make_table(title, shown, [Column("rank", lambda r: str(r.rank)), *columns], note)
     table.marked.extend(rank.rank in blamed for rank in shown)
     return table
 
 
-def _notable(ranks: list[RankSummary], standing_out: Iterable[int]) -> list[RankSummary]:
+def blamed_ranks(summary: Summary) -> list[int]:
+    """A finding about every rank singles none out."""
+    return [r for f in summary.findings if len(f.ranks) < len(summary.ranks) for r in f.ranks]
+
+
+def standing_out(summary: Summary) -> list[int]:
+    """The blamed ranks, and then those that are outliers in some phase."""
+    outliers = [rank for spread in summary.phases.values() for rank in spread.outliers]
+    return list(dict.fromkeys([*blamed_ranks(summary), *outliers]))
+
+
+def _notable(ranks: list[RankSummary], wanted: Iterable[int], rows: int) -> list[RankSummary]:
     """All of a small job. Of a large one, those that stand out and a few to compare them with."""
     if len(ranks) <= MAX_RANKS:
         return ranks
     present = {rank.rank for rank in ranks}
-    chosen = [rank for rank in dict.fromkeys(standing_out) if rank in present][:MAX_ROWS]
+    chosen = [rank for rank in wanted if rank in present][:rows]
     others = sorted(present.difference(chosen))
     chosen += [others[(len(others) - 1) * quarter // 3] for quarter in range(4)]
     return [rank for rank in ranks if rank.rank in chosen]

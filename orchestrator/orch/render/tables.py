@@ -1,4 +1,4 @@
-"""A summary's tables as plain cells, each cut down to what fits one screen."""
+"""A summary's tables as plain cells."""
 
 import re
 
@@ -27,21 +27,22 @@ _PHASES = {
 
 
 def tables(summary: Summary) -> list[Table]:
+    """Each cut down to what fits one screen."""
     made = [
-        _steps(summary),
-        _phases(summary),
-        _gpu_time(summary),
-        _collectives(summary.collectives),
-        _operators("Kernels", summary.kernels),
-        _operators("Operators", summary.operators),
-        _functions(summary, "rank", "Python functions"),
-        _functions(summary, "loader", "Python functions in loader workers"),
-        *live_tables(summary),
+        steps(summary, MAX_ROWS),
+        phase_spreads(summary),
+        gpu_time(summary, MAX_ROWS),
+        collectives(summary, MAX_ROWS),
+        operators("Kernels", summary.kernels, MAX_ROWS),
+        operators("Operators", summary.operators, MAX_ROWS),
+        functions(summary, "rank", MAX_ROWS),
+        functions(summary, "loader", MAX_ROWS),
+        *live_tables(summary, MAX_ROWS),
     ]
-    return [table for table in made if table.rows and len(table.headers) > 1]
+    return [table for table in made if table.has_content]
 
 
-def _steps(summary: Summary) -> Table:
+def steps(summary: Summary, rows: int | None) -> Table:
     def phase(key: str) -> Column[RankSummary]:
         return Column(_PHASES[key], lambda r: getattr(r.phases, key) if r.phases else None)
 
@@ -53,10 +54,10 @@ def _steps(summary: Summary) -> Table:
     timed = [rank for rank in summary.ranks if rank.step_ms is not None]
     waits = any(rank.wait_ms is not None for rank in timed)
     title = "A step, in ms" + (" (waiting for other ranks is part of comms)" if waits else "")
-    return rank_table(title, summary, timed, columns)
+    return rank_table(title, summary, timed, columns, rows)
 
 
-def _phases(summary: Summary) -> Table:
+def phase_spreads(summary: Summary) -> Table:
     """Only where the table of ranks could not show them all."""
     spreads = list(summary.phases.items()) if len(summary.ranks) > MAX_RANKS else []
     names = _PHASES | {"wait_ms": "waiting"}
@@ -73,7 +74,7 @@ def _phases(summary: Summary) -> Table:
     )
 
 
-def _gpu_time(summary: Summary) -> Table:
+def gpu_time(summary: Summary, rows: int | None) -> Table:
     columns: list[Column[RankSummary]] = [
         Column("span", lambda r: r.gpu.span_us / 1000 if r.gpu else None),
         Column("compute", lambda r: r.gpu.compute_us / 1000 if r.gpu else None),
@@ -84,18 +85,18 @@ def _gpu_time(summary: Summary) -> Table:
         Column("peak memory", lambda r: byte_size(r.peak_memory_bytes)),
     ]
     title = "The GPU over the whole trace, in ms (host-bound is part of idle)"
-    return rank_table(title, summary, [rank for rank in summary.ranks if rank.gpu], columns)
+    return rank_table(title, summary, [rank for rank in summary.ranks if rank.gpu], columns, rows)
 
 
-def _collectives(collectives: list[CollectiveSummary]) -> Table:
-    several_groups = len({collective.group for collective in collectives}) > 1
+def collectives(summary: Summary, rows: int | None) -> Table:
+    several_groups = len({collective.group for collective in summary.collectives}) > 1
 
     def name(c: CollectiveSummary) -> str:
         return f"{c.name} [{c.group}]" if several_groups and c.group else c.name
 
     return make_table(
         "Collectives, in ms a call",
-        collectives[:MAX_ROWS],
+        summary.collectives[:rows],
         [
             Column("name", name, is_text=True),
             Column("ranks", lambda c: ranges(c.ranks, limit=2).replace(" more", "")),
@@ -109,10 +110,10 @@ def _collectives(collectives: list[CollectiveSummary]) -> Table:
     )
 
 
-def _operators(title: str, operators: list[OperatorSummary]) -> Table:
+def operators(title: str, costliest: list[OperatorSummary], rows: int | None) -> Table:
     return make_table(
         f"{title}, in ms over the whole trace on the median rank",
-        operators[:MAX_ROWS],
+        costliest[:rows],
         [
             Column("name", lambda o: _BOILERPLATE.sub("", o.name), is_text=True),
             Column("calls", lambda o: o.count),
@@ -124,10 +125,10 @@ def _operators(title: str, operators: list[OperatorSummary]) -> Table:
     )
 
 
-def _functions(summary: Summary, role: str, title: str) -> Table:
+def functions(summary: Summary, role: str, rows: int | None) -> Table:
     return make_table(
-        title,
-        [function for function in summary.python_functions if function.role == role][:MAX_ROWS],
+        "Python functions" + " in loader workers" * (role == "loader"),
+        [function for function in summary.python_functions if function.role == role][:rows],
         [
             Column("function", lambda f: Frame(f.function, f.file, f.line).location, is_text=True),
             Column("self %", lambda f: f.self_pct),

@@ -1,14 +1,13 @@
 """Prints a summary: the verdict first, then tables, then what to keep in mind."""
 
-from collections import defaultdict
-
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from orch.render import verdict
 from orch.render.table import Table
 from orch.render.tables import tables
-from orch.render.words import counted, number, numbered, printable
+from orch.render.words import counted, numbered, printable
 from orch_analysis.summary import Finding, Summary
 
 _MAX_WIDTH = 120
@@ -25,7 +24,7 @@ def print_summary(summary: Summary, console: Console) -> None:
     _stacks(page, summary)
     for table in tables(summary):
         page.table(table)
-    _notes(page, "Incomplete", _incomplete(summary), "red")
+    _notes(page, "Incomplete", verdict.incomplete(summary), "red")
     _notes(page, "Warnings", summary.warnings, "yellow")
     if summary.session:
         page.blank()
@@ -90,55 +89,18 @@ def _verdict(page: Page, summary: Summary) -> None:
             f"--json has {counted(len(summary.findings) - len(findings), 'more finding')}."
         )
     if not findings:
-        page.paragraph(_no_finding(summary), "bold")
-    if coverage := _coverage(summary):
+        page.paragraph(verdict.no_finding(summary), "bold")
+    if coverage := verdict.coverage(summary):
         page.paragraph(coverage)
 
 
 def _finding(page: Page, finding: Finding, lead: str) -> None:
-    cause = finding.cause.replace("_", " ")
-    title = finding.title or f"{cause.capitalize()} on {numbered('rank', finding.ranks)}."
-    page.paragraph(title, "bold red", lead)
-    facts = [("Where", finding.location), ("Cost", _cost(finding))]
+    page.paragraph(verdict.title(finding), "bold red", lead)
+    facts = [("Where", finding.location), ("Cost", verdict.cost(finding))]
     facts += [("" if index else "Why", line) for index, line in enumerate(finding.evidence)]
     for label, text in (*facts, ("Next", finding.advice)):
         if text:
             page.paragraph(text, lead=f"   {label:<7}")
-
-
-def _cost(finding: Finding) -> str | None:
-    if finding.cost_ms is None:
-        return None
-    cost = f"{number(finding.cost_ms)} ms a step."
-    if finding.predicted_step_ms is None:
-        return cost
-    return f"{cost} Fixed, a step should take {number(finding.predicted_step_ms)} ms."
-
-
-def _no_finding(summary: Summary) -> str:
-    """Claims no more than was looked at."""
-    if summary.stack_groups and summary.warnings:
-        # A look for a hang opens its warnings with why it names nobody.
-        return summary.warnings[0]
-    timed = [rank for rank in summary.ranks if rank.step_ms is not None]
-    if not timed:
-        return "No finding."
-    if len(timed) < max(summary.world_size or 0, len(summary.ranks)):
-        return "Nothing stands out in the ranks that were measured."
-    return "Nothing stands out."
-
-
-def _coverage(summary: Summary) -> str:
-    seen = sum(rank.status in ("ok", "partial") for rank in summary.ranks)
-    total = max(summary.world_size or 0, len(summary.ranks))
-    parts = [f"Job {summary.session.job}"] if summary.session else []
-    if total:
-        parts.append(f"{seen:,} of " * (seen < total) + counted(total, "rank"))
-    if steps := {step for rank in summary.ranks for step in rank.steps}:
-        parts.append(numbered("step", steps))
-    if summary.step_ms is not None:
-        parts.append(f"{number(summary.step_ms)} ms a step")
-    return ", ".join(parts) + "." if parts else ""
 
 
 def _stacks(page: Page, summary: Summary) -> None:
@@ -155,17 +117,6 @@ def _stacks(page: Page, summary: Summary) -> None:
             page.paragraph(f"and {counted(hidden, 'outer frame')}", "dim", lead="   ")
     if len(shown) < len(groups):
         page.paragraph(f"--json has {counted(len(groups) - len(shown), 'more stack')}.", "dim")
-
-
-def _incomplete(summary: Summary) -> list[str]:
-    alike: defaultdict[tuple[str, str | None], list[int]] = defaultdict(list)
-    for rank in summary.ranks:
-        if rank.status != "ok":
-            alike[rank.status, rank.reason].append(rank.rank)
-    return [
-        f"{numbered('Rank', ranks)} ({status})" + (f": {reason}" if reason else "")
-        for (status, reason), ranks in alike.items()
-    ]
 
 
 def _notes(page: Page, title: str, notes: list[str], colour: str) -> None:

@@ -5,8 +5,8 @@ from datetime import datetime
 from pathlib import Path
 
 from orch.errors import InputError
-from orch_storage import leases
-from orch_storage.archive import Archive
+from orch_storage import layout, leases
+from orch_storage.archive import Archive, SessionFolder
 from orch_storage.manifest import Artifact, Manifest
 
 
@@ -45,6 +45,11 @@ class LocalSessions:
         self._refuse_if_running(manifest)
         if manifest.kind != "profile" or manifest.state == "cancelled":
             raise InputError(f"Session {manifest.id} holds no capture to merge.")
+        if isinstance(self._archive, SessionFolder) and _lacks_ranks(manifest):
+            raise InputError(
+                "This copy holds only some ranks, and a merge would replace the whole job's "
+                "summary. Use `orch analyze` on it, or download the other ranks."
+            )
         with ThreadPoolExecutor() as threads:
             merge_again(self._archive, manifest, self._tasks or threads)
         return manifest
@@ -59,3 +64,8 @@ class LocalSessions:
             raise InputError(
                 f"Session {manifest.id} is still {manifest.state}. Wait, or cancel it."
             )
+
+
+def _lacks_ranks(manifest: Manifest) -> bool:
+    copied = {layout.rank_of(artifact.key) for artifact in manifest.artifacts}
+    return any(result.status == "ok" and result.rank not in copied for result in manifest.ranks)

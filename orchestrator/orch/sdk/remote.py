@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from orch.errors import InputError
 from orch.sdk.http import Http
 from orch_storage.archive import checked_file
 from orch_storage.manifest import Artifact, Manifest, parse_manifest
@@ -57,7 +58,13 @@ class RemoteSessions:
 
     def link(self, manifest: Manifest, artifact: Artifact, expires_s: int) -> str:
         path = f"/sessions/{manifest.id}/links/{quote(artifact.key)}"
-        return self._http.ask("GET", path, dict[str, str], params={"expires_s": expires_s})["url"]
+        url = self._http.ask("GET", path, dict[str, str], params={"expires_s": expires_s})["url"]
+        if url.startswith("file:") and not Path(self.url(manifest)).is_dir():
+            raise InputError(
+                "The controller keeps its sessions in a folder of its own, so there is no link "
+                "to give. Use `orch open` or `orch download`, or give it an S3 store."
+            )
+        return url
 
     def merge(self, manifest: Manifest) -> Manifest:
         path = f"/sessions/{manifest.id}/merge"

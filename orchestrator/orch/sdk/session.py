@@ -13,6 +13,7 @@ import msgspec
 
 from orch.errors import InputError, OrchError, public_errors
 from orch.progress import Progress
+from orch.sdk.download import download
 from orch.sdk.http import Http
 from orch.sdk.sessions import Sessions
 from orch_analysis.summary import SCHEMA_VERSION, Summary
@@ -117,20 +118,12 @@ class Session:
             return path.read_bytes()
 
     @public_errors()
-    def download(self, folder: str | PathLike[str], ranks: Iterable[int] | None = None) -> Path:
-        """Copies the session into `folder`, with the files of only some ranks if given."""
-        target, manifest = Path(folder), self._manifest.model_copy()
-        if ranks is not None:
-            kept = {None, *ranks}
-            manifest.artifacts = [a for a in manifest.artifacts if layout.rank_of(a.key) in kept]
-        try:
-            target.mkdir(parents=True, exist_ok=True)
-            for artifact in manifest.artifacts:
-                self._sessions.fetch(manifest, artifact, target / artifact.key)
-            (target / layout.MANIFEST).write_text(manifest.model_dump_json(indent=1))
-        except OSError as error:
-            raise OrchError(f"Cannot write to {target}: {error.strerror}.") from error
-        return target
+    def download(
+        self, folder: str | PathLike[str], ranks: str | Iterable[int] | None = None
+    ) -> Path:
+        """Copies the session into `folder`, with the raw files of only some ranks if given."""
+        download(self._sessions, self._manifest, Path(folder), ranks)
+        return Path(folder)
 
     @public_errors()
     def link(self, key: str = layout.REPORT, expires_s: int = 86_400) -> str:

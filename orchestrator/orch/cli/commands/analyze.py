@@ -27,6 +27,9 @@ def command(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders or URLs.")],
     rank_from: RankFromFlag = None,
     window: WindowFlag = -1,
+    report: Annotated[
+        str | None, typer.Option("--report", metavar="FILE", help="Also write the HTML report.")
+    ] = None,
     save: Annotated[bool, typer.Option("--save", help="Store the result as a session.")] = False,
     job: Annotated[
         str | None,
@@ -44,5 +47,7 @@ def command(
 
     gc.freeze()
     gc.enable()
-    summary = analyze(*paths, rank_from=rank_from, window=window, save=save, job=job, store=store)
+    summary = analyze(
+        *paths, rank_from=rank_from, window=window, report=report, save=save, job=job, store=store
+    )
     finish_with_summary(summary, as_json)

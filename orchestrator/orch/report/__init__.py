@@ -1,0 +1,1 @@
+"""The HTML pages: a session's report, and the controller's live page."""

@@ -1,0 +1,23 @@
+// Draws each part of the report that has data.
+
+const data = JSON.parse(byId("data").textContent);
+
+function showMachines(container, charts) {
+  const nodes = [...new Set(charts.sources.map((source) => source.node))];
+  const draw = (node) => drawCharts(container, charts, node);
+  if (nodes.length > 1) container.before(nodePicker(nodes, `All ${nodes.length} nodes`, draw));
+  draw("");
+}
+
+if (byId("step-map")) showSteps(byId("step-map"), data.steps);
+if (byId("flames")) showFlames(byId("flames"), data.flames);
+if (byId("charts")) showMachines(byId("charts"), data.charts);
+document.querySelectorAll("table").forEach(enliven);
+
+// Inside the live page's frame, following a link to a section would leave the report.
+for (const link of document.querySelectorAll("a[href^='#']")) {
+  link.addEventListener("click", (event) => {
+    event.preventDefault();
+    byId(link.getAttribute("href").slice(1)).scrollIntoView();
+  });
+}

@@ -1,0 +1,131 @@
+// Ranks down the page: a heat map of their steps, and beside it a mean step by phase.
+
+const MAX_ROWS = 32;
+const GROUPS = 16;
+// The colours span at least this share of a step, so that noise does not look like a fault.
+const LEAST_RANGE = 0.25;
+
+function showSteps(container, steps) {
+  const longest = Math.max(...steps.ranks.map((rank) => rank.step_ms));
+  const view = { measure: 0, ranks: steps.ranks };
+  const grid = html("div", { class: "steps" });
+  const scale = html("div", { class: "scale" });
+  const back = html("button", { onclick: () => draw({ ranks: steps.ranks }) }, "All ranks");
+  const hint = html("p", { class: "note" });
+
+  function draw(change) {
+    const { measure, ranks } = Object.assign(view, change);
+    const [low, high] = heatRange(steps, measure, longest);
+    const rows = rowsOf(ranks);
+    grid.style.setProperty("--row", rows.length > 8 ? "17px" : "26px");
+    grid.replaceChildren(
+      ...rows.flatMap((row) => [
+        rowLabel(row, () => draw({ ranks: row })),
+        heatStrip(row, steps, measure, low, high),
+        phaseBar(row, steps.phases, longest),
+      ]),
+      html("span"),
+      stepAxis(steps.columns),
+    );
+    scale.replaceChildren(number(low), html("i"), `${number(high)} ms`);
+    back.hidden = ranks === steps.ranks;
+    hint.textContent = heatNote(steps, measure, rows.length < ranks.length);
+  }
+
+  const measures = choices(steps.measures, (measure) => draw({ measure }));
+  const key = steps.phases.map((name, index) => legendItem(`var(--phase-${index})`, name));
+  const shownKey = key.filter((_, index) => steps.ranks.some((rank) => rank.phases[index]));
+  container.replaceChildren(
+    html(
+      "div",
+      { class: "steps heads" },
+      html("span", {}, back),
+      html("div", { class: "toolbar" }, measures, scale),
+      html("div", { class: "legend" }, shownKey),
+    ),
+    grid,
+    hint,
+  );
+  draw({});
+}
+
+/** A row for each rank, or in a large job for each stretch between the ranks that stand out. */
+function rowsOf(ranks) {
+  if (ranks.length <= MAX_ROWS) return ranks.map((rank) => [rank]);
+  const size = 2 ** Math.ceil(Math.log2(ranks.length / GROUPS));
+  const rows = [];
+  ranks.forEach((rank, index) => {
+    if (index % size === 0 || rank.apart || ranks[index - 1].apart) rows.push([]);
+    rows.at(-1).push(rank);
+  });
+  return rows;
+}
+
+function rowName(row) {
+  return row.length > 1 ? `ranks ${row[0].rank}-${row.at(-1).rank}` : `rank ${row[0].rank}`;
+}
+
+function rowLabel(row, open) {
+  const style = `rank ${row.some((rank) => rank.blamed) ? "blamed" : ""}`;
+  return row.length > 1
+    ? html("button", { class: style, onclick: open }, rowName(row))
+    : html("span", { class: style, "data-tip": row[0].node }, rowName(row));
+}
+
+function heatRange(steps, measure, longest) {
+  const values = steps.ranks.flatMap((rank) => rank.heat[measure]).filter((ms) => ms !== null);
+  const low = values.reduce((a, b) => Math.min(a, b));
+  return [low, values.reduce((a, b) => Math.max(a, b), low + LEAST_RANGE * longest)];
+}
+
+function heatStrip(row, steps, measure, low, high) {
+  const cells = steps.columns.map(([first, last], column) => {
+    const ms = (rank) => rank.heat[measure][column] ?? -Infinity;
+    const worst = row.reduce((a, b) => (ms(b) > ms(a) ? b : a));
+    const when = first === last ? `step ${first}` : `steps ${first}-${last}`;
+    if (ms(worst) === -Infinity) {
+      return html("i", { class: "absent", "data-tip": `${rowName(row)}, ${when}\nNot measured` });
+    }
+    return html("i", {
+      style: `--heat: ${percent((ms(worst) - low) / (high - low || 1))}`,
+      "data-tip": `rank ${worst.rank}, ${when}\n${steps.measures[measure]}: ${number(ms(worst))} ms`,
+    });
+  });
+  return html("div", { class: `heat ${cells.length > 60 ? "dense" : ""}` }, cells);
+}
+
+function phaseBar(row, names, longest) {
+  const mean = (value) => row.reduce((sum, rank) => sum + value(rank), 0) / row.length;
+  const parts = names.map((name, index) => {
+    const ms = mean((rank) => rank.phases[index]);
+    return html("i", {
+      style: `width: ${percent(ms / longest)}; background: var(--phase-${index})`,
+      "data-tip": `${rowName(row)}\n${name}: ${number(ms)} ms a step`,
+    });
+  });
+  const total = `${number(mean((rank) => rank.step_ms))} ms`;
+  return html("div", { class: "phases" }, html("div", {}, parts), html("span", {}, total));
+}
+
+function stepAxis(columns) {
+  const ends = new Set([columns[0][0], columns.at(-1)[1]]);
+  return html(
+    "div",
+    { class: "axis" },
+    [...ends].map((step) => html("span", {}, `step ${step}`)),
+  );
+}
+
+function heatNote(steps, measure, grouped) {
+  const notes = {
+    Working: "Working is the step less its wait for other ranks: the rank that works longest sets the pace.",
+    Waiting: "The rank that waits least is the one that the others wait for.",
+    "Whole step": "Ranks that synchronise all take about as long, whichever of them is slow.",
+  };
+  const binned = steps.columns.some(([first, last]) => first !== last);
+  return [
+    notes[steps.measures[measure]],
+    grouped || binned ? "A cell shows the highest value that it covers." : "",
+    grouped ? "A bar is its ranks' mean. Click a range of ranks to open it." : "",
+  ].join(" ");
+}

@@ -1,0 +1,155 @@
+"""Reports of files and of simulated jobs, in a real browser."""
+
+from pathlib import Path
+
+import msgspec
+import pytest
+from playwright.sync_api import expect
+
+from orch.report.figures import make_figures
+from orch.report.page import render_report
+from orch.report.steps import step_map
+from orch_analysis.hang.model import StackGroup
+from orch_analysis.metrics import NodeDigest
+from orch_analysis.session import merge
+from orch_analysis.summary import Finding, RankSummary, SessionInfo, Summary
+from tests.support.browser import offline_page
+from tests.support.large_session import large_session
+from tests.support.processes import orch
+from tests.support.synthetic import SyntheticJob
+
+DLRM = Path(__file__).parents[4] / "shared" / "data" / "traces" / "dlrm-8rank-v100"
+HOSTILE = "</script><b>"
+
+
+def saved(folder, report):
+    path = folder / "report.html"
+    path.write_bytes(report)
+    return path.as_uri()
+
+
+def report_of(ranks, nodes):
+    summary = merge(ranks, nodes)
+    return render_report(summary, make_figures(summary, ranks, nodes))
+
+
+def sections(page):
+    return [section.get_attribute("id") for section in page.locator("section").all()]
+
+
+def column(table, header):
+    index = table.locator("th").all_text_contents().index(header)
+    return table.locator(f"td:nth-child({index + 1})").all_text_contents()
+
+
+@pytest.mark.skipif(not DLRM.is_dir(), reason="the public traces are not in ../shared/data")
+def test_real_traces_give_a_report_whose_tables_sort(browser, tmp_path):
+    path = tmp_path / "dlrm.html"
+    orch("analyze", DLRM, "--report", path)
+    with offline_page(browser, path.as_uri(), color_scheme="dark") as page:
+        assert sections(page) == ["verdict", "steps", "work", "coverage"]
+        expect(page.locator(".heat")).to_have_count(8)
+        kernels = page.locator(".table", has_text="Kernels, in ms")
+        assert column(kernels, "name")[0].startswith("ncclKernel_SendRecv")
+        calls = [int(text) for text in column(kernels, "calls")]
+        for order in sorted(calls, reverse=True), sorted(calls):
+            kernels.get_by_role("button", name="calls").click()
+            assert calls != order == [int(text) for text in column(kernels, "calls")]
+        expect(kernels.locator("tbody tr:visible")).to_have_count(8)
+        kernels.get_by_role("button", name="Show all").click()
+        expect(kernels.locator("tbody tr:visible")).to_have_count(len(calls))
+        collectives = page.locator(".table", has_text="Collectives")
+        collectives.get_by_role("button", name="size").click()
+        assert column(collectives, "size") == ["828 kB", "12.9 kB"]
+
+
+def test_one_slow_rank_of_1024_is_plain_to_see(browser, tmp_path):
+    report = report_of(*large_session(1024, culprit=613))
+    assert len(report) < 10e6
+    with offline_page(browser, saved(tmp_path, report)) as page:
+        expect(page.locator("h1")).to_contain_text("rank 613")
+        rows = page.locator(".steps .rank")
+        assert rows.count() < 32
+        expect(page.locator(".rank.blamed")).to_have_text("rank 613")
+        page.get_by_role("button", name="ranks 576-612").click()
+        page.get_by_role("button", name="ranks 576-579").click()
+        expect(rows).to_have_text([f"rank {rank}" for rank in range(576, 580)])
+        assert column(page.locator(".table", has_text="GPUs, on average"), "ranks")[0] == "613"
+
+        busy = page.locator("figure", has_text="GPU busy")
+        expect(page.locator("#charts")).to_contain_text("GPU of rank 613 on node-76")
+        expect(busy.locator("path")).to_have_count(1)
+        expect(busy.locator(".window")).to_have_count(1)
+        page.get_by_label("Node", exact=True).select_option("node-3")
+        expect(busy.locator("path")).to_have_count(8)
+
+
+def test_the_flame_graph_zooms_and_names_stay_text(browser, tmp_path):
+    ranks, nodes = large_session(8, culprit=3, slow_frame=HOSTILE)
+    text = msgspec.json.encode((merge(ranks, nodes), nodes)).decode()
+    for name in "node-0", "aten::mm", "Simulated GPU":
+        text = text.replace(name, f"<!--<script>{HOSTILE}")
+    summary, nodes = msgspec.json.decode(text, type=tuple[Summary, list[NodeDigest]])
+    summary.session = SessionInfo(id="1", job=f"</title>{HOSTILE}", status="complete", url="/")
+    summary.warnings.append(f"`{HOSTILE}` and \x1b[0m")
+    report = render_report(summary, make_figures(summary, ranks, nodes))
+
+    with offline_page(browser, saved(tmp_path, report)) as page:
+        assert page.title() == f"</title>{HOSTILE} - orch report"
+        expect(page.locator(".where")).to_have_text(f"data.py:52 in {HOSTILE}")
+        for place in "#work", "#charts", "#python table":
+            expect(page.locator(place)).to_contain_text(HOSTILE)
+        expect(page.locator(".notes li").last).to_have_text(f"{HOSTILE} and \\x1b[0m")
+
+        graph = page.locator(".flame")
+        frame = graph.get_by_role("button", name=HOSTILE)
+
+        def share():
+            return frame.bounding_box()["width"] / graph.bounding_box()["width"]
+
+        assert share() == pytest.approx(30 / 70, abs=0.01)
+        frame.hover()
+        expect(page.locator(".tooltip")).to_contain_text("42.9% of samples, against 1.43%")
+        frame.click()
+        assert share() == pytest.approx(1)
+        expect(graph.locator("b")).to_have_text(["main", "all", HOSTILE])
+        graph.get_by_role("button", name="all").click()
+        assert share() == pytest.approx(30 / 70, abs=0.01)
+        page.locator("#flames").get_by_role("button", name="All ranks").click()
+        assert share() == pytest.approx(37 / 560, abs=0.01)
+
+
+def test_a_hang_shows_its_stacks_and_what_is_missing(browser, tmp_path):
+    summary = Summary(
+        findings=[Finding(cause="hang", cost_ms=None, ranks=[1])],
+        ranks=[RankSummary(rank=1), RankSummary(rank=2, status="missing", reason="it exited")],
+        stack_groups=[StackGroup(ranks=[1], stack=["a.py:1 in read", "a.py:9 in <module>"])],
+    )
+    with offline_page(browser, saved(tmp_path, render_report(summary))) as page:
+        assert sections(page) == ["verdict", "stacks", "coverage"]
+        expect(page.locator(".stack li")).to_have_text(summary.stack_groups[0].stack)
+        expect(page.locator(".stakes")).to_have_count(0)
+        expect(page.locator("#coverage")).to_contain_text("Rank 2 (missing): it exited")
+
+
+def test_a_long_window_keeps_its_one_slow_step():
+    steps = list(range(10_000))
+    times_ms = [500.0 if step == 7777 else 10.0 for step in steps]
+    ranks = [
+        RankSummary(rank=0, steps=steps, step_times_ms=times_ms, step_ms=10),
+        RankSummary(rank=1, steps=steps[:100], step_times_ms=times_ms[:100], step_ms=10),
+    ]
+    drawn = msgspec.json.decode(msgspec.json.encode(step_map(Summary(ranks=ranks))))
+    (whole,), (cut_short,) = (rank["heat"] for rank in drawn["ranks"])
+    first, last = drawn["columns"][whole.index(500)]
+    assert len(whole) <= 150 and first <= 7777 <= last
+    assert cut_short[0] == 10 and cut_short[-1] is None
+
+
+def test_a_report_is_never_written_over_a_trace(tmp_path):
+    first, second = sorted(SyntheticJob(ranks=2, steps=2).write(tmp_path).iterdir())
+    before = first.read_bytes()
+    assert ".html" in orch("analyze", "--report", first, second, status=2).stderr
+    assert first.read_bytes() == before
+    lost = tmp_path / "no" / "report.html"
+    assert str(lost) in orch("analyze", second, "--report", lost, status=2).stderr

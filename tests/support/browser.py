@@ -1,0 +1,52 @@
+"""Headless Chromium, which notes every error and every request that a page makes."""
+
+import contextlib
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+# Chromium calls home unless told not to. No name but an address on loopback resolves.
+FLAGS = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update", "--no-proxy-server"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+TIMEOUT_MS = 90_000
+
+
+@contextlib.contextmanager
+def chromium():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        assert not os.environ.get("CI"), "CI needs chromium on PATH"
+        pytest.skip("chromium is not on PATH")
+    expect.set_options(timeout=TIMEOUT_MS)
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=path, args=FLAGS) as browser,
+    ):
+        yield browser
+
+
+class Tab:
+    def __init__(self, browser, url, **options):
+        self.errors, self.requests = [], []
+        self.page = page = browser.new_page(viewport={"width": 1200, "height": 800}, **options)
+        page.set_default_timeout(TIMEOUT_MS)
+        page.on("console", lambda line: line.type == "error" and self.errors.append(line.text))
+        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.on("request", lambda request: self.requests.append(request.url))
+        self.response = page.goto(url)
+
+
+@contextlib.contextmanager
+def offline_page(browser, url, **options):
+    """Fails unless the page raised no error and asked for nothing but itself."""
+    tab = Tab(browser, url, **options)
+    with tab.page:
+        assert tab.errors == []
+        yield tab.page
+        assert tab.errors == []
+        assert tab.requests == [url]
