@@ -28,6 +28,8 @@ class SignalToggle:
         self._capture: Capture | None = None
         # A handler can run inside backward(), so it only leaves word for the step hook.
         signal.signal(signal.SIGUSR2, lambda *_: setattr(agent, "signalled", True))
+        # Python has a signal fail the system call that it lands in, which C code may not expect.
+        signal.siginterrupt(signal.SIGUSR2, False)
 
     @classmethod
     def from_environment(cls, agent: Agent) -> SignalToggle | None:
@@ -44,6 +46,9 @@ class SignalToggle:
             capture = self._agent.arm(Plan(first_step=self._agent.step + 3, deadline_s=_LIMIT_S))
             self._capture = capture
             start_thread("orch-agent-signal", lambda: self._save(capture))
+            _say("tracing until the next SIGUSR2")
+        else:
+            _say("SIGUSR2 is ignored, as a session is recording this rank")
 
     def _save(self, capture: Capture) -> None:
         capture.ended.wait()
@@ -57,7 +62,7 @@ class SignalToggle:
             outcome = f"no trace: {error}"
         finally:
             self._agent.release(capture)
-        print(f"orch: {outcome}", file=sys.stderr)
+        _say(f"{outcome} ({capture.ended_early})" if capture.ended_early else outcome)
 
     def _move(self, trace: str) -> str:
         rank = reports.status(self._agent).get("rank", os.environ.get("RANK", 0))
@@ -66,3 +71,8 @@ class SignalToggle:
         shutil.move(trace, f"{path}.part")
         os.rename(f"{path}.part", path)
         return path
+
+
+def _say(text: str) -> None:
+    if sys.stderr is not None:
+        sys.stderr.write(f"orch: {text}\n")

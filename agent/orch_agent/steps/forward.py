@@ -7,6 +7,7 @@ import weakref
 from typing import Any, Callable
 
 from orch_agent import torch_state
+from orch_agent.profilers.base import Refused
 from orch_agent.steps.stack import is_nested
 
 
@@ -14,6 +15,11 @@ class ForwardSteps:
     """Costs microseconds at every module call, so it is only in place during a session."""
 
     def __init__(self, torch: Any, on_step: Callable[[], None]) -> None:
+        if torch_state.has_compiled():
+            raise Refused(
+                "the job has no optimizer, and counting its forward passes would make "
+                "torch.compile compile again: call orch_agent.step() after each batch"
+            )
         self._on_step = on_step
         self._module = torch.nn.modules.module
         self._leader: Callable[[], Any] = lambda: None
