@@ -32,11 +32,21 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: setup
+	$(BIN)/python scripts/cli_reference.py > docs/cli.md
+
 bench: setup
-	set -e; for file in benchmarks/bench_*.py; do $(BIN)/python -m benchmarks.$$(basename $$file .py); done
+	status=0; for file in benchmarks/bench_*.py; do \
+	  $(BIN)/python -m benchmarks.$$(basename $$file .py) || status=1; done; exit $$status
 
 bench-faults: setup
 	$(BIN)/python -m benchmarks.faults
+
+soak: setup
+	$(BIN)/python -m benchmarks.soak
+
+test-install: setup
+	tests/install/run $(PYTHONS)
 
 test-k8s: helm
 	PATH="$$PATH:$(CURDIR)/.tools/helm/bin" tests/k8s/run

@@ -1,6 +1,6 @@
 """`orch analyze` beside HTA 0.5.0, and how reading and merging scale. Exits 1 on a missed target.
 
-Run it whole, or name parts: python benchmarks/bench_analyze.py hta size merge digest
+Run it whole, or name parts: python -m benchmarks.bench_analyze hta size merge digest
 """
 
 import compileall
@@ -12,13 +12,13 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
-from traces.synthetic import write_trace
-from traces.usage import Usage, measure
 
+from benchmarks.figures import Figure, report
+from benchmarks.traces.synthetic import write_trace
+from benchmarks.traces.usage import Usage, measure
 from orch_analysis.session import encode_digest, reduce_trace
 from orch_analysis.trace import read_trace
 
@@ -28,13 +28,6 @@ HTA_HOME = HERE.parent / ".tools" / "hta"
 REAL_TRACE = HERE.parents[1] / "shared/data/traces/large-54mb/df_index_resolver.json.gz"
 RANKS = 8
 RUNS = 3
-
-
-class Figure(NamedTuple):
-    what: str
-    value: float
-    limit: float
-    detail: str = ""
 
 
 def median_run(*command: str | Path, runs: int = RUNS) -> Usage:
@@ -142,16 +135,8 @@ def main(names: list[str]) -> int:
     # pip compiles what it installs, HTA included, but not an editable install.
     for package in ("analysis", "orchestrator", "storage"):
         compileall.compile_dir(HERE.parent / package, quiet=1)
-    missed = 0
     with tempfile.TemporaryDirectory(prefix="orch-bench-") as scratch:
-        for name in names or PARTS:
-            for what, value, limit, detail in PARTS[name](Path(scratch)):
-                missed += value > limit
-                verdict = "MISSED" if value > limit else "ok"
-                print(
-                    f"{what:<46}{value:>8.3g}  limit {limit:<6.4g} {verdict}  {detail}", flush=True
-                )
-    return int(missed > 0)
+        return report(figure for name in names or PARTS for figure in PARTS[name](Path(scratch)))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,8 @@ _ORDER = (
 )
 
 
-def build_app() -> typer.Typer:
+def build_app(only: str | None = None) -> typer.Typer:
+    """With `only` the name of a command, the others are not loaded, which saves time."""
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -33,6 +34,7 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_root)
     names = [module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__)]
+    names = [only] if only and only in names else names
     for name in sorted(names, key=lambda name: (*_ORDER, name).index(name)):
         module = import_module(f"{commands.__name__}.{name.replace('-', '_')}")
         app.command(name, context_settings=getattr(module, "SETTINGS", None))(module.command)
@@ -42,7 +44,7 @@ def build_app() -> typer.Typer:
 def main() -> None:
     try:
         with public_errors():
-            build_app()(prog_name="orch")
+            build_app(only=next(iter(sys.argv[1:]), None))(prog_name="orch")
     except OrchError as error:
         _fail(str(error), 2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:

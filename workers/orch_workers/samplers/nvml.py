@@ -1,8 +1,6 @@
 """GPU utilisation, memory, power, energy, temperature, clocks and throttle reasons."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
 
 import pynvml
 
@@ -10,40 +8,8 @@ from orch_analysis import records
 from orch_analysis.records import GpuDevice
 from orch_storage.manifest import SamplerResult
 from orch_workers.samplers.base import OK, NotApplicable, Site, Target
-from orch_workers.samplers.table import BIT_MASK, Rates, Reading, Table, Ticker
-
-_ENERGY = "counted_power_w"
-
-
-def _newest(*names: str) -> Callable[..., Any]:
-    """Tries a call before its deprecated form. Either the driver or the binding may lack it."""
-
-    def call(*args: Any) -> Any:
-        for name in names[:-1]:
-            with contextlib.suppress(AttributeError, pynvml.NVMLError_FunctionNotFound):
-                return getattr(pynvml, name)(*args)
-        return getattr(pynvml, names[-1])(*args)
-
-    return call
-
-
-_temperature = _newest("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
-_clock_events = _newest(
-    "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"
-)
-
-# NVML counts in mW, mJ, bytes and MHz.
-_FIELDS: dict[str, Callable[[Any], float]] = {
-    "utilization_pct": lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
-    "memory_used_bytes": lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).used,
-    "memory_free_bytes": lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).free,
-    "power_w": lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
-    "temperature_c": lambda gpu: _temperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
-    "sm_clock_mhz": lambda gpu: pynvml.nvmlDeviceGetClockInfo(gpu, pynvml.NVML_CLOCK_SM),
-    "memory_clock_mhz": lambda gpu: pynvml.nvmlDeviceGetClockInfo(gpu, pynvml.NVML_CLOCK_MEM),
-    BIT_MASK: _clock_events,
-    _ENERGY: lambda gpu: pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000,
-}
+from orch_workers.samplers.nvml_fields import ENERGY, FIELDS
+from orch_workers.samplers.table import Rates, Reading, Table, Ticker
 
 
 class Gpu:
@@ -54,12 +20,12 @@ class Gpu:
         self.device = GpuDevice(uuid=pynvml.nvmlDeviceGetUUID(self._handle), name=None)
         with contextlib.suppress(pynvml.NVMLError):
             self.device.name = pynvml.nvmlDeviceGetName(self._handle)
-        self._energy = Rates({_ENERGY: self._field(_ENERGY)})
+        self._energy = Rates({ENERGY: self._field(ENERGY)})
 
     def read(self, interval_ns: int) -> Reading:
         """The energy counter is stored as the mean power since the last reading."""
-        reading = {name: self._field(name) for name in _FIELDS}
-        return reading | self._energy.update({_ENERGY: reading[_ENERGY]}, interval_ns)
+        reading = {name: self._field(name) for name in FIELDS}
+        return reading | self._energy.update({ENERGY: reading[ENERGY]}, interval_ns)
 
     def pids(self) -> set[int]:
         try:
@@ -69,7 +35,7 @@ class Gpu:
 
     def _field(self, name: str) -> float | None:
         try:
-            return _FIELDS[name](self._handle)
+            return FIELDS[name](self._handle)
         except pynvml.NVMLError as error:
             self.device.unavailable[name] = str(error)
             return None

@@ -1,0 +1,134 @@
+"""What orch costs a job, and how quickly it starts. Exits 1 on a missed target.
+
+Run it whole, or name parts: python -m benchmarks.bench_overhead idle samplers pause help
+"""
+
+import compileall
+import contextlib
+import ctypes
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from statistics import mean, median
+
+import pynvml
+
+from benchmarks.figures import Figure, report
+from orch_storage.spec import SessionSpec
+from orch_workers.discovery import find_processes
+from orch_workers.samplers.base import make_site
+from orch_workers.samplers.outside import OutsideSamplers
+from tests.support import agents
+from tests.support.nvml import build_library
+from tests.support.processes import wait_for
+
+HERE = Path(__file__).resolve().parent
+TIMED_JOB = [sys.executable, HERE / "overhead" / "timed_job.py", "10000"]
+RUNS = 3
+
+
+class TimedJob:
+    """A job that never sleeps, and times its own steps."""
+
+    def __init__(self, log: Path) -> None:
+        self._log = log
+        with log.open("w") as out:
+            self._process = subprocess.Popen(
+                TIMED_JOB, stdout=out, stderr=subprocess.DEVNULL, env=os.environ | {"ORCH_JOB": "t"}
+            )
+        self.pid = self._process.pid
+        wait_for(lambda: len(self.steps_s()) > 50, "the job's first steps")
+
+    def steps_s(self, since_s: float = 0) -> list[float]:
+        ends_s = map(float, self._log.read_text().split("\n")[:-1])
+        return [end - start for start, end in pairwise(ends_s) if start >= since_s]
+
+    def mean_step_s(self, seconds: float) -> float:
+        since_s = time.monotonic()
+        time.sleep(seconds)
+        return mean(self.steps_s(since_s))
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+def printed(*command: str | Path) -> list[float]:
+    done = subprocess.run(command, capture_output=True, check=True)
+    return [float(word) for word in done.stdout.split()]
+
+
+def idle(scratch: Path) -> Iterator[Figure]:
+    runs = [printed(sys.executable, HERE / "overhead" / "idle_job.py") for _ in range(RUNS)]
+    yield Figure("Idle agent, ms added to import torch", median(run[0] for run in runs), 20)
+    yield Figure("Idle agent, us added to a step", median(run[1] for run in runs), 2)
+
+
+def samplers(scratch: Path) -> Iterator[Figure]:
+    pynvml.nvmlLib = ctypes.CDLL(str(build_library(scratch) / "libnvidia-ml.so.1"))
+    yield Figure("Outside samplers, % added to a step", slowdown_pct(scratch, jobs=1), 3)
+    cores = len(os.sched_getaffinity(0))
+    if cores <= 4:
+        yield Figure("  with a busy rank on every core", slowdown_pct(scratch, jobs=cores), None)
+
+
+def slowdown_pct(scratch: Path, jobs: int) -> float:
+    """The median over ten pairs of a second without the samplers and a second with them."""
+    with contextlib.ExitStack() as stack:
+        running = [
+            stack.enter_context(contextlib.closing(TimedJob(scratch / f"{n}.log")))
+            for n in range(jobs)
+        ]
+        pids = [job.pid for job in running]
+        ranks = dict(enumerate(find_processes("node", pids, None)))
+        ratios = []
+        for _ in range(10):
+            without_s = running[0].mean_step_s(1)
+            spool = Path(tempfile.mkdtemp(dir=scratch))
+            outside = OutsideSamplers(make_site("node", spool, SessionSpec(pids=pids), ranks))
+            outside.start()
+            ratios.append(running[0].mean_step_s(1) / without_s)
+            assert [result.status for result in outside.stop()[0].values()] == ["ok"] * 3
+    return 100 * (median(ratios) - 1)
+
+
+def pause(scratch: Path) -> Iterator[Figure]:
+    ours, plain = [], []
+    for _ in range(RUNS):
+        plain += printed(*TIMED_JOB, "plain")
+        with contextlib.closing(TimedJob(scratch / "pause.log")) as job:
+            usual_s, since_s = median(job.steps_s()), time.monotonic()
+            _, files, _ = agents.capture(job.pid, steps=20, max_pause_s=60)
+            time.sleep(1)
+            ours.append(max(job.steps_s(since_s)) - usual_s)
+        assert len(agents.event_names(files["trace"])) >= 200_000
+    times = f"{median(ours):.2f} s against {median(plain):.2f} s"
+    yield Figure(
+        "Longest pause over plain stop and export", median(ours) / median(plain), 0.7, times
+    )
+
+
+def help_time(scratch: Path) -> Iterator[Figure]:
+    times_s = []
+    for _ in range(9):
+        began_s = time.monotonic()
+        orch = Path(sys.executable).with_name("orch")
+        subprocess.run([orch, "--help"], stdout=subprocess.DEVNULL, check=True)
+        times_s.append(time.monotonic() - began_s)
+    yield Figure("orch --help, in s", median(times_s), 0.3)
+
+
+PARTS = {"idle": idle, "samplers": samplers, "pause": pause, "help": help_time}
+
+if __name__ == "__main__":
+    # pip compiles what it installs, but not an editable install.
+    for package in ("agent", "orchestrator"):
+        compileall.compile_dir(HERE.parent / package, quiet=1)
+    with tempfile.TemporaryDirectory(prefix="orch-bench-") as folder:
+        parts = [PARTS[name] for name in sys.argv[1:] or PARTS]
+        sys.exit(report(figure for part in parts for figure in part(Path(folder))))
