@@ -1,7 +1,6 @@
 """Python stacks of each rank and its loader workers, read from outside by py-spy."""
 
 import contextlib
-import os
 import shutil
 import signal
 import subprocess
@@ -26,7 +25,6 @@ from orch_workers.spool import whole_file
 # rest. Each py-spy costs about a tenth of a core at 100 Hz.
 _MAX_LOADERS_AT_ONCE = 2
 _LOADER_RATE_DIVISOR = 4
-_NICENESS = 10
 _MAX_LOADERS = 32
 _LOOK_FOR_LOADERS_EVERY_S = 0.25
 _ATTACH_TIMEOUT_S = 5
@@ -72,6 +70,8 @@ class Spy:
             "--native" if spec.native else "--nonblocking",
             *("--duration", str(2 * MAX_TRACED_S)),
         ]
+        # At normal priority. Niced, it stalled ranks by up to 26 ms on a busy node, probably by
+        # losing its core while it held a lock on their memory map.
         self._process = subprocess.Popen(
             [*_dies_with_us(), *command],
             stdin=subprocess.DEVNULL,
@@ -80,10 +80,6 @@ class Spy:
             text=True,
             errors="replace",
         )
-        # With native frames the rank is paused until py-spy has run, so it must not wait its turn.
-        if not spec.native:
-            with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, self._process.pid, _NICENESS)
         self._reader = threading.Thread(target=self._read_output, daemon=True)
         self._reader.start()
 
