@@ -33,7 +33,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 docs: setup
-	$(BIN)/python scripts/cli_reference.py > docs/cli.md
+	$(BIN)/python scripts/cli_reference.py
 
 bench: setup
 	status=0; for file in benchmarks/bench_*.py; do \

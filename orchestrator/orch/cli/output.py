@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
-_EXIT_STATUS = {"complete": 0, "failed": 1, "partial": 3}
+EXIT_STATUS = {"complete": 0, "failed": 1, "partial": 3}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _WIDTH_WHEN_PIPED = 120
 
@@ -79,7 +79,7 @@ def finish_with_summary(summary: "Summary", as_json: bool) -> NoReturn:
         print_summary(summary, out())
 
     emit(summary, as_json, show)
-    raise typer.Exit(_EXIT_STATUS[status_of(summary)])
+    raise typer.Exit(EXIT_STATUS[status_of(summary)])
 
 
 def _console(*, stderr: bool) -> "Console":

@@ -27,5 +27,5 @@ def command(
     summary = Client(address, store=store).session(session).summary
     if markdown:
         print(as_markdown(summary))
-        raise typer.Exit(output._EXIT_STATUS[status_of(summary)])
+        raise typer.Exit(output.EXIT_STATUS[status_of(summary)])
     finish_with_summary(summary, as_json)
