@@ -8,7 +8,7 @@ from pathlib import Path
 
 import orch
 from benchmarks.faults import scenario
-from benchmarks.faults.run import run
+from benchmarks.faults.run import Runner
 from benchmarks.faults.score import Result, missed_targets, table
 
 
@@ -35,11 +35,11 @@ def run_all(options: argparse.Namespace, root: Path) -> list[Result]:
         for index, one in enumerate(make(options.seed, getattr(options, kind)))
     }
     results = []
-    with orch.Client(store=str(root / "store")) as client:
+    with orch.Client(store=str(root / "store")) as client, Runner(client) as runner:
         for name, one in scenarios.items():
             if not (root / name / "summary.json").exists():
                 shutil.rmtree(root / name, ignore_errors=True)
-                run(client, one, root / name)
+                runner.run(one, root / name)
             results.append(Result.load(root / name))
             print(results[-1].line(), flush=True)
     return results

@@ -3,18 +3,24 @@
 import pytest
 
 from benchmarks.faults import scenario
-from benchmarks.faults.run import run
+from benchmarks.faults.run import Runner
 from benchmarks.faults.scenario import Fault, Scenario
 from benchmarks.faults.score import Result
 
 
+@pytest.fixture(scope="module")
+def runner(client):
+    with Runner(client) as shared:
+        yield shared
+
+
 @pytest.fixture
-def result_of(client, tmp_path):
+def result_of(runner, tmp_path):
     def profile(strategy, model, *faults):
         job = Scenario(
             label="test", seed=1, world_size=2, model=model, strategy=strategy, faults=list(faults)
         )
-        run(client, job, tmp_path / "run", measure=False)
+        runner.run(job, tmp_path / "run", measure=False)
         result = Result.load(tmp_path / "run")
         # Whatever else this machine is running may really be contending for its cores.
         result.findings = [f for f in result.findings if f.cause != "cpu_contention"]

@@ -17,12 +17,14 @@ MIN_STANDARD_ERRORS = 3.5
 FEW_STEPS = 3
 FEW_STEPS_SHARE = 0.25
 # Equal work takes unequal time: cores share caches and clocks much more than GPUs do.
-MIN_RATIO_HOST = 1.3
-MIN_RATIO_GPU = 1.1
+HOST_ALLOWANCE = 0.3
+GPU_ALLOWANCE = 0.1
+MORE_OPERATORS = 1.2
 MIN_HOST_MS = 2.0
 # An excess that comes and goes must be this share of a step when it comes.
 BURST_STEP_SHARE = 0.15
-BURST_RATIO_FACTOR = 2
+BURST_ALLOWANCE_FACTOR = 2
+MAX_SHARE_SPREAD = 0.3
 
 Pattern = Literal["steady", "bursts", "rotating", "alike"]
 
@@ -46,10 +48,14 @@ class Excess(Struct, kw_only=True):
         return float(self.ms[:, :, phase][self.slow].mean())
 
 
-def stragglers(view: Comparison, phases: Sequence[Phase]) -> Excess | None:
+def stragglers(
+    view: Comparison, phases: Sequence[Phase], *, may_rotate: bool = True
+) -> Excess | None:
     if len(view.digests) < 2:
         return None
-    return _steady(view, phases) or _bursts(view, phases)
+    slow = np.logical_and(*(_slow_steps(view, total(t, phases)) for t in (view.time, view.net)))
+    rotating = _rotating(view, phases, slow) if may_rotate else None
+    return rotating or _steady(view, phases) or _bursts(view, phases, slow)
 
 
 def against(
@@ -103,12 +109,21 @@ def usual_mean(by_step: Floats) -> Floats:
 
 
 def _least_ms(view: Comparison, usual: Floats, step_share: float, factor: float = 1) -> Floats:
+    """`factor` scales the allowance for equal work taking unequal time."""
     if len(view.steps) < FEW_STEPS:
         step_share = FEW_STEPS_SHARE
-    ratio, floor_ms = (MIN_RATIO_GPU, 0.0) if view.on_gpu else (MIN_RATIO_HOST, MIN_HOST_MS)
-    return np.maximum(
-        usual * (ratio - 1) * factor, max(step_share * view.step_ms, floor_ms * factor)
-    )
+    allowance = GPU_ALLOWANCE * max(factor, 1) if view.on_gpu else HOST_ALLOWANCE * factor
+    floor_ms = 0 if view.on_gpu else MIN_HOST_MS * max(factor, 1)
+    return np.maximum(usual * allowance, max(step_share * view.step_ms, floor_ms))
+
+
+def _is_not_core_speed(view: Comparison, gaps: Floats, healthy: Mask) -> Mask:
+    """Whether a rank sleeps for about as long as it lags, or runs clearly more operators."""
+    asleep = np.median(np.nan_to_num(total(view.net, WORK) - view.cpu), axis=1)
+    calls = np.array([sum(row.count for row in digest.operators) for digest in view.digests])
+    sleeps = np.abs(asleep - asleep[healthy].min() - gaps) < gaps / 3
+    does_more: Mask = calls > MORE_OPERATORS * calls[healthy].max()
+    return sleeps | does_more
 
 
 def _scatter(values: Floats, axis: int | None = None) -> Floats:
@@ -129,32 +144,40 @@ def _steady_gaps(view: Comparison, time: Floats) -> Floats:
     typical = np.median(time, axis=1)
     # Most ranks may be slow, so start from the quickest quarter.
     quick = np.sort(typical)[(len(typical) - 1) // 4]
-    healthy = typical <= quick + _least_ms(view, quick, MIN_STEP_SHARE)
+    healthy = typical <= quick + _least_ms(view, quick, MIN_STEP_SHARE, 0.5)
     usual = np.median(time[healthy], axis=0)
     gaps = np.median(time - usual, axis=1)
     error = 1.25 * _scatter(time - usual, axis=1) / np.sqrt(time.shape[1])
-    least = _least_ms(view, np.median(usual), MIN_STEP_SHARE)
+    low, high = (_least_ms(view, np.median(usual), MIN_STEP_SHARE, factor) for factor in (0.5, 1))
+    least = np.where(_is_not_core_speed(view, gaps, healthy), low, high)
     always = (time - usual).min(axis=1) >= least
     return np.where(always | (gaps >= np.maximum(least, MIN_STANDARD_ERRORS * error)), gaps, 0.0)
 
 
-def _bursts(view: Comparison, phases: Sequence[Phase]) -> Excess | None:
-    slow = np.logical_and(*(_slow_steps(view, total(t, phases)) for t in (view.time, view.net)))
+def _rotating(view: Comparison, phases: Sequence[Phase], slow: Mask) -> Excess | None:
     slow_steps, counts = int(slow.any(axis=0).sum()), slow.sum(axis=1)
-    if slow_steps < max(2, len(view.steps) / 10):
+    is_frequent = slow_steps >= max(FEW_STEPS, len(view.steps) / 3)
+    is_shared = slow_steps - counts.max() >= max(2, slow_steps / 6)
+    is_widespread = (counts > 0).sum() > min(len(counts), slow_steps) / 2
+    if not (is_frequent and is_shared and is_widespread):
         return None
-    struck = int((counts > 0).sum())
-    if counts.max() < 0.7 * counts.sum() and struck > min(len(counts), slow_steps) / 2:
-        if slow_steps < max(FEW_STEPS, len(view.steps) / 3):
-            return None
-        found = against(view, phases, slow, "rotating")
-        found.culprits, found.peers = view.everyone, []
-        return found
-    slow &= (counts >= max(2, counts.max() / 2))[:, None]
+    found = against(view, phases, slow, "rotating")
+    # A larger batch grows the same phases each time, while a stall lands in any one of them.
+    hits = found.ms[slow]
+    shares = hits[:, max(phases, key=found.in_phase)] / np.maximum(hits.sum(axis=1), 1e-9)
+    if np.ptp(np.quantile(shares, [0.2, 0.8])) > MAX_SHARE_SPREAD:
+        return None
+    found.culprits, found.peers = view.everyone, []
+    return found
+
+
+def _bursts(view: Comparison, phases: Sequence[Phase], slow: Mask) -> Excess | None:
+    counts = slow.sum(axis=1)
+    slow = slow & (counts >= max(2, len(view.steps) / 12, counts.max() / 2))[:, None]
     return against(view, phases, slow, "bursts") if slow.any() else None
 
 
 def _slow_steps(view: Comparison, time: Floats) -> Mask:
     usual = np.sort(time, axis=0)[(len(time) - 1) // 2]
-    slow: Mask = time - usual >= _least_ms(view, usual, BURST_STEP_SHARE, BURST_RATIO_FACTOR)
+    slow: Mask = time - usual >= _least_ms(view, usual, BURST_STEP_SHARE, BURST_ALLOWANCE_FACTOR)
     return slow

@@ -18,6 +18,7 @@ from orch_analysis.verdict.rules import (
     forward,
     gc,
     gpu_throttle,
+    loader_capacity,
     optimizer,
     python,
     slow_gpu,
@@ -56,6 +57,8 @@ def diagnose(job: Job) -> list[Finding]:
     if view is None:
         return untraced.find(job)
     findings = [*_priced(view, list(_suspects(view))), *communication.find(view)]
+    if all(finding.cause != "data_loading" for finding in findings):
+        findings += loader_capacity.find(view)
     return sorted(findings, key=lambda finding: -(finding.cost_ms or 0))
 
 
@@ -73,20 +76,26 @@ def _priced(view: Comparison, suspects: Sequence[Suspect]) -> Iterable[Finding]:
     replay = Replay(view)
     everything = np.sum([suspect.excess.ms for suspect in suspects], axis=0)
     predictor = Predictor(view, replay)
-    now_ms, ideal_ms = predictor.profiled_ms, replay.step_ms(everything)
+    ideal_ms = predictor.replayed_ms(everything)
+    least_ms = MIN_COST_SHARE * view.step_ms
     for suspect in suspects:
-        own = suspect.excess.ms
-        if len(suspects) == 1:
-            cost_ms = saving_ms = now_ms - ideal_ms
-        else:
-            saving_ms = now_ms - replay.step_ms(own)
-            cost_ms = max(replay.step_ms(everything - own) - ideal_ms, saving_ms)
-        # Noise comes in bursts too, so those count only if the job really waited for them.
-        is_sporadic = suspect.excess.pattern in ("bursts", "rotating")
-        if (saving_ms / 2 if is_sporadic else cost_ms) < MIN_COST_SHARE * view.step_ms:
-            continue
+        own, others = suspect.excess.ms, everything - suspect.excess.ms
+        fixed_ms = predictor.replayed_ms(own) if others.any() else ideal_ms
+        cost_ms = saving_ms = predictor.unprofiled_ms - fixed_ms
+        if others.any():
+            cost_ms = max(predictor.replayed_ms(others) - ideal_ms, saving_ms)
+        if suspect.excess.pattern in ("bursts", "rotating"):
+            # Noise comes in bursts too, so those count only if the job really waited for them.
+            if saving_ms < 2 * least_ms:
+                continue
+        elif cost_ms < least_ms:
+            # On crowded cores, the scheduler's whims can hide a real excess from the replay.
+            cost_ms = predictor.calm_ms(others) - predictor.calm_ms(everything)
+            if cost_ms < least_ms:
+                continue
+        predicted_ms = round(predictor.bounded_ms(fixed_ms, own), 2)
         evidence = list(suspect.evidence)
-        if saving_ms < cost_ms / 2:
+        if others.any() and saving_ms < cost_ms / 2:
             evidence.append("Fixing this alone saves less: another finding then sets the pace.")
         can_predict = replay.is_exact and (view.job.is_whole or suspect.excess.pattern == "alike")
         yield Finding(
@@ -94,7 +103,7 @@ def _priced(view: Comparison, suspects: Sequence[Suspect]) -> Iterable[Finding]:
             cost_ms=round(cost_ms, 2),
             ranks=view.ranks(suspect.excess.culprits),
             location=suspect.location,
-            predicted_step_ms=round(predictor.step_ms(saving_ms), 2) if can_predict else None,
+            predicted_step_ms=predicted_ms if can_predict else None,
             title=suspect.title,
             evidence=evidence,
             advice=suspect.advice,

@@ -138,7 +138,8 @@ def sampled_line(view: Comparison, excess: Excess) -> Line | None:
             culprits, peers = ([Pick(stacks) for stacks in side if stacks] for side in whole)
         return name_line(culprits, peers, loading=True)
     if phase == Phase.GC:
-        return name_line(culprits, labels=[phase.label])
+        # Samples blur at the edges of a short pause, so subtract peers where there are any.
+        return name_line(culprits, peers, labels=None if peers else [phase.label])
     return name_line(culprits, peers, activity_name=phase.label) or (
         name_line(culprits, peers) if peers else None
     )

@@ -1,112 +1,59 @@
-"""One rank: `python -m benchmarks.faults.job FOLDER`, where the folder holds `scenario.json`.
+"""Forks each job's ranks, so that torch is imported once and not for every rank of every job.
 
-The job times a healthy step, switches its faults on and writes `ready`. Once `measure` appears,
-it times itself with and without its first fault, writes `measured.json` and ends.
+A line of input names a folder that holds `scenario.json`. The next line, or the end of input,
+ends that job, and a line of output confirms it.
 """
 
-import json
+import multiprocessing
 import os
+import signal
 import sys
-import time
-from collections.abc import Iterator
+import traceback
+from contextlib import suppress
 from pathlib import Path
-from statistics import fmean, median
 
 import msgspec
-import torch
-import torch.distributed as dist
+import torch._dynamo  # noqa: F401  (every optimizer imports it)
 
-from benchmarks.faults.job import parts
-from benchmarks.faults.job.faults import Faults
-from benchmarks.faults.job.strategies import STRATEGIES
+from benchmarks.faults.job.rank import train
 from benchmarks.faults.scenario import Scenario
 
-HISTORY_STEPS = 30
-TIMED_STEPS = 12
-ROUNDS = 2
+
+def run_rank(scenario: Scenario, rank: int, folder: Path) -> None:
+    # A group of its own, which its loader workers and hogs join.
+    os.setpgid(0, 0)
+    with (folder / "job.log").open("a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    try:
+        train(scenario, rank, folder)
+    except Exception:
+        traceback.print_exc()
+        (folder / "failed").touch()
 
 
-class Trainer:
-    def __init__(self, scenario: Scenario, rank: int) -> None:
-        self.faults = Faults(scenario, rank)
-        self.net = parts.Net(self.faults)
-        self.passes = STRATEGIES[scenario.strategy](self.net)
-        self.optimizer = parts.ProjectedSgd(self.net, self.faults)
-        self.batches = self._batches(scenario.loader_workers)
-        self.compute_s = 1.0
-
-    def _batches(self, workers: int) -> Iterator[torch.Tensor]:
-        samples = parts.Samples(self.faults)
-        for batch in torch.utils.data.DataLoader(samples, parts.BATCH, num_workers=workers):
-            if extra := int(batch.shape[1] * self.faults.seconds("lengths") / self.compute_s):
-                batch = batch.repeat(1, 2 + extra // batch.shape[1], 1)[:, : batch.shape[1] + extra]
-            yield batch
-
-    def step(self) -> float:
-        started = time.perf_counter()
-        self.faults.step += 1
-        if heavier_s := self.faults.seconds("stage"):
-            self.net.extra_blocks = max(1, round(len(self.net.blocks) * heavier_s / self.compute_s))
-        else:
-            self.net.extra_blocks = 0
-        parts.log_metrics(self.faults)
-        parts.refresh_cache(self.faults)
-        self.optimizer.zero_grad()
-        self.passes(self.batches)
-        self.optimizer.step()
-        return time.perf_counter() - started
-
-    def run(self, steps: int) -> list[float]:
-        return [self.step() for _ in range(steps)]
-
-    def healthy_step_s(self) -> float:
-        self.run(4)
-        started = time.thread_time()
-        step_s = torch.tensor(median(self.run(8)))
-        self.compute_s = (time.thread_time() - started) / 8
-        dist.broadcast(step_s, 0)
-        return step_s.item()
-
-    def timed_ms(self, *, faulty: bool) -> float:
-        self.faults.switch(first=faulty, others=True)
-        # Batches that were prefetched before the switch are still on their way.
-        self.run(1 + 3 * self.faults.scenario.loader_workers)
-        return 1e3 * fmean(self.run(TIMED_STEPS))
-
-
-def train_until_asked(trainer: Trainer, folder: Path) -> None:
-    """Ranks agree on their last step through a file, since a collective would be profiled."""
-    last, parent = folder / "last-step", os.getppid()
-    while not (last.exists() and trainer.faults.step >= int(last.read_text())):
-        if os.getppid() != parent:
-            sys.exit("The benchmark has gone.")
-        trainer.step()
-        if trainer.faults.rank == 0 and (folder / "measure").exists() and not last.exists():
-            (folder / "draft").write_text(str(trainer.faults.step + 3))
-            (folder / "draft").rename(last)
-
-
-def main(folder: Path) -> None:
-    scenario = msgspec.json.decode((folder / "scenario.json").read_bytes(), type=Scenario)
-    rank = int(os.environ["RANK"])
-    if scenario.pinned:
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, {cores[rank % len(cores)]})
-    torch.manual_seed(scenario.seed)
-    dist.init_process_group("gloo")
-    trainer = Trainer(scenario, rank)
-    with trainer.faults.prepared(trainer.healthy_step_s()):
-        trainer.faults.switch(first=True, others=True)
-        trainer.run(HISTORY_STEPS + 3 * scenario.loader_workers)
-        (folder / "ready").touch()
-        train_until_asked(trainer, folder)
-        times = [[trainer.timed_ms(faulty=on) for on in (True, False)] for _ in range(ROUNDS)]
-    if rank == 0:
-        faulty_ms, fixed_ms = map(fmean, zip(*times, strict=True))
-        (folder / "draft").write_text(json.dumps({"faulty_ms": faulty_ms, "fixed_ms": fixed_ms}))
-        (folder / "draft").rename(folder / "measured.json")
-    dist.barrier()
+def main() -> None:
+    fork = multiprocessing.get_context("fork")
+    while line := sys.stdin.readline().strip():
+        folder = Path(line)
+        scenario = msgspec.json.decode((folder / "scenario.json").read_bytes(), type=Scenario)
+        ranks = [
+            fork.Process(target=run_rank, args=(scenario, rank, folder))
+            for rank in range(scenario.world_size)
+        ]
+        try:
+            for rank in ranks:
+                rank.start()
+            sys.stdin.readline()
+        finally:
+            for rank in ranks:
+                if rank.pid:
+                    with suppress(ProcessLookupError):
+                        os.killpg(rank.pid, signal.SIGKILL)
+                    rank.kill()
+                    rank.join()
+        print("ended", flush=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from benchmarks.faults.job.parts import BATCH, SAMPLE_SHAPES, Net
 
@@ -18,8 +20,6 @@ def ddp(net: Net) -> Passes:
 
 
 def fsdp(net: Net) -> Passes:
-    from torch.distributed.fsdp import fully_shard
-
     for part in (*net.blocks, net):
         fully_shard(part)
     return _data_parallel(net)
@@ -34,8 +34,6 @@ def _data_parallel(model: nn.Module) -> Passes:
 
 
 def pipeline(net: Net) -> Passes:
-    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-
     rank, size = dist.get_rank(), dist.get_world_size()
     stage = PipelineStage(net, rank, size, torch.device("cpu"))
     schedule = Schedule1F1B(stage, MICROBATCHES, loss_fn=nn.MSELoss())

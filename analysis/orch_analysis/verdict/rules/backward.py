@@ -12,5 +12,5 @@ ADVICE = (
 
 
 def find(view: Comparison) -> Suspect | None:
-    excess = stragglers(view, [Phase.BACKWARD])
+    excess = stragglers(view, [Phase.BACKWARD], may_rotate=False)
     return accuse(view, excess, "backward", "the backward pass", ADVICE) if excess else None

@@ -12,5 +12,5 @@ ADVICE = (
 
 
 def find(view: Comparison) -> Suspect | None:
-    excess = stragglers(view, [Phase.FORWARD])
+    excess = stragglers(view, [Phase.FORWARD], may_rotate=False)
     return accuse(view, excess, "forward", "the forward pass", ADVICE) if excess else None
