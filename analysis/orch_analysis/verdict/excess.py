@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from orch_analysis.rank.digest import Phase
 from orch_analysis.spans import Floats, Mask
-from orch_analysis.verdict.comparison import Comparison, only, share_out, total
+from orch_analysis.verdict.comparison import WORK, Comparison, only, share_out, total
 
 # A steady excess must be this share of a step, and this many standard errors.
 MIN_STEP_SHARE = 0.05
@@ -122,8 +122,8 @@ def _is_not_core_speed(view: Comparison, gaps: Floats, healthy: Mask) -> Mask:
     asleep = np.median(np.nan_to_num(total(view.net, WORK) - view.cpu), axis=1)
     calls = np.array([sum(row.count for row in digest.operators) for digest in view.digests])
     sleeps = np.abs(asleep - asleep[healthy].min() - gaps) < gaps / 3
-    does_more: Mask = calls > MORE_OPERATORS * calls[healthy].max()
-    return sleeps | does_more
+    does_more = calls > MORE_OPERATORS * calls[healthy].max()
+    return np.asarray(sleeps | does_more)
 
 
 def _scatter(values: Floats, axis: int | None = None) -> Floats:
