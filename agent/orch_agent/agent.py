@@ -48,7 +48,7 @@ class Agent:
         self.boundaries: deque[history.Boundary] = deque(maxlen=history.MAX_BOUNDARIES)
         self.capture: Capture | None = None
         self.signalled = False
-        self._abandoned = False
+        self.is_abandoned = False
         self._lock = threading.Lock()
         self._server: Server | None = None
         self._unnumbered_groups: set[str] = set()
@@ -73,7 +73,7 @@ class Agent:
         self.boundaries.append(boundary)
         if capture is not None:
             capture.at_boundary(boundary)
-            if self._abandoned and capture.state == "ended":
+            if self.is_abandoned and capture.state == "ended":
                 self._forget(capture)
         if self.signalled and self._toggle:
             self.signalled = False
@@ -83,7 +83,7 @@ class Agent:
         with self._lock:
             if self.capture is not None:
                 raise Refused("another capture is under way")
-            self._abandoned = False
+            self.is_abandoned = False
             self.capture = Capture(plan, history.snapshot(self.boundaries)[-_STEPS_KEPT_BEFORE:])
             return self.capture
 
@@ -91,7 +91,7 @@ class Agent:
         """Lets go of a capture. One that still runs is first stopped by the training thread."""
         capture.ask_to_end("its session ended")
         if self.capture is capture:
-            self._abandoned = True
+            self.is_abandoned = True
             if capture.state == "ended":
                 self._forget(capture)
 

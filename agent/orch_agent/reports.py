@@ -42,7 +42,8 @@ def status(agent: Agent) -> dict[str, Any]:
             history.boundary_json(boundary)
             for boundary in history.snapshot(agent.boundaries)[-_RECENT_BOUNDARIES:]
         ],
-        "busy": agent.capture is not None,
+        "busy": agent.capture is not None and not agent.is_abandoned,
+        "winding_down": agent.capture is not None and agent.is_abandoned,
         "torch_version": torch_state.version(),
     }
     # The job may be making or destroying its groups right now.

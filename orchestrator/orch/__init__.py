@@ -9,18 +9,22 @@ if TYPE_CHECKING:
     from orch.jobs import Job
     from orch.offline import analyze
     from orch.progress import Progress
+    from orch.schedules import Schedule
     from orch.sdk.client import Client
     from orch.sdk.session import Session
     from orch.stacks import load_stacks
     from orch_analysis.summary import Finding, Summary
+    from orch_workers.checkup import Check
 
 __all__ = [
+    "Check",
     "Client",
     "Finding",
     "InputError",
     "Job",
     "OrchError",
     "Progress",
+    "Schedule",
     "Session",
     "Summary",
     "analyze",
@@ -30,12 +34,14 @@ __all__ = [
 
 # Loaded on first use, so that `orch --help` stays quick.
 _MODULES = {
+    "Check": "orch_workers.checkup",
     "Client": "orch.sdk.client",
     "Finding": "orch_analysis.summary",
     "InputError": "orch.errors",
     "Job": "orch.jobs",
     "OrchError": "orch.errors",
     "Progress": "orch.progress",
+    "Schedule": "orch.schedules",
     "Session": "orch.sdk.session",
     "Summary": "orch_analysis.summary",
     "analyze": "orch.offline",

@@ -38,7 +38,7 @@ def finish(link):
 def connect(pid):
     """A link to an agent that has let go of any earlier capture."""
     link = AgentLink(pid, timeout_s=30)
-    wait_for(lambda: not link.status().busy, "the agent to be free")
+    wait_for(lambda: not ((now := link.status()).busy or now.winding_down), "a free agent")
     return link
 
 

@@ -38,6 +38,8 @@ class AgentStatus(Struct, kw_only=True):
     boundaries: Annotated[list[Boundary], Meta(max_length=64)]
     busy: bool
     torch_version: Text | None
+    winding_down: bool = False
+    """An earlier session is over, and its capture will stop at the next step boundary."""
     rank: Annotated[int, Meta(ge=0, lt=10**7)] | None = None
     world_size: Annotated[int, Meta(ge=1, le=10**7)] | None = None
     groups: dict[Text, list[int]] = {}

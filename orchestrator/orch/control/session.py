@@ -159,7 +159,7 @@ class SessionRun:
             agents = crew.agents(count_forwards=waited_s > _WAIT_BEFORE_COUNTING_FORWARDS_S)
             stepping = {rank: agent for rank, agent in agents.items() if window.is_stepping(agent)}
             settled = all(r in stepping or window.has_stopped(a) for r, a in agents.items())
-            if settled or waited_s > window.PATIENCE_S:
+            if settled or waited_s > window.patience_s(agents.values()):
                 break
             self._set("running", "waiting for the job to make steps")
             self._sleep(_POLL_S)

@@ -1,7 +1,7 @@
 """Chooses the steps that every rank will record."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from statistics import median
 
 from orch_analysis.alignment import step_offsets
@@ -20,7 +20,14 @@ _LONGEST_DEFAULT_S = 60
 
 def is_stepping(agent: AgentStatus) -> bool:
     step_s, since_s = agent.step_s, agent.since_step_s
-    return step_s is not None and since_s is not None and since_s < max(1, 3 * step_s)
+    if step_s is None or since_s is None or agent.winding_down:
+        return False
+    return since_s < max(1, 3 * step_s)
+
+
+def patience_s(agents: Iterable[AgentStatus]) -> float:
+    """How long to wait for ranks that are not making steps."""
+    return max([PATIENCE_S, *(2 * (agent.step_s or 0) for agent in agents)])
 
 
 def has_stopped(agent: AgentStatus) -> bool:
