@@ -38,7 +38,7 @@ class Cluster:
         self._detached = detached
         self._lock = threading.Lock()
         self._workers: dict[str, tuple[str, Any]] = {}
-        self._beats: dict[str, Any] = {}
+        self._beats: dict[Any, str] = {}
         self.tasks: Executor = _RayTasks()
 
     def nodes(self) -> list[str]:
@@ -88,23 +88,17 @@ class Cluster:
 
     def beat(self) -> None:
         """Gives new nodes their workers, and has every worker note that it was reached."""
+        # One call at a time to each, so that they do not pile up before a silent node.
+        done, waiting = ray.wait(list(self._beats), num_returns=len(self._beats) or 1, timeout=0)
+        if dead := {self._beats[call] for call in done if _has_died(call)}:
+            with self._lock:
+                self._workers = {n: w for n, w in self._workers.items() if w[0] not in dead}
         self.nodes()
-        beats = {}
-        for name, (node_id, worker) in list(self._workers.items()):
-            last = self._beats.get(node_id)
-            try:
-                if last is not None:
-                    ray.get(last, timeout=0)
-                beats[node_id] = worker.beat.remote()
-            except ray.exceptions.GetTimeoutError:
-                # One call at a time, so that they do not pile up before a silent node.
-                beats[node_id] = last
-            except ray.exceptions.RayError:
-                # Looked up again, and made anew if Ray has given up on it.
-                with self._lock:
-                    self._workers = {n: w for n, w in self._workers.items() if n != name}
-        self._beats = beats
-        self.nodes()
+        self._beats = {call: self._beats[call] for call in waiting}
+        busy = set(self._beats.values())
+        for node_id, worker in self._workers.values():
+            if node_id not in busy:
+                self._beats[worker.beat.remote()] = node_id
 
     def dismiss_workers(self) -> None:
         """For a Ray cluster that goes on without orch."""
@@ -137,6 +131,15 @@ def _run(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
 
 
 _task = ray.remote(max_retries=1)(_run)
+
+
+def _has_died(call: Any) -> bool:
+    """Ray restarts a worker that crashes, but not one that it failed to build."""
+    try:
+        ray.get(call)
+    except ray.exceptions.RayError as error:
+        return isinstance(error, ray.exceptions.ActorDiedError)
+    return False
 
 
 def _living_nodes() -> dict[str, str]:

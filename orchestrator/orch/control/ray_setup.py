@@ -5,6 +5,7 @@ import secrets
 import site
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from orch_workers.discovery.process import OWN_PROCESS_VARIABLE
 from orch_workers.paths import REAL_HOME_VARIABLE, state_dir
@@ -45,11 +46,19 @@ def ray_environment(folder: Path, *, token: str | None = None) -> dict[str, str]
         "RAY_health_check_failure_threshold": "3",
         # A node that has lost its head goes on recording and uploading for this long.
         "RAY_gcs_rpc_server_reconnect_timeout_s": "900",
+        # The raylet holds its agents' input open, so that they end with it.
+        "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
+        # On a node whose cores are all taken, processes start slowly.
+        "RAY_gcs_server_port_wait_time_s": "100",
+        "RAY_worker_register_timeout_seconds": "180",
         # Training nodes run close to full, and Ray would answer that by killing our workers.
         "RAY_memory_monitor_refresh_ms": "0",
         # Ray lowers its workers' priority, which would starve py-spy on a busy node.
         "RAY_worker_niceness": "0",
         "RAY_enable_metrics_collection": "0",
+        # A node runs for weeks, and Ray would keep 3 GB of each of its logs.
+        "RAY_ROTATION_MAX_BYTES": str(10 << 20),
+        "RAY_ROTATION_BACKUP_COUNT": "1",
         "OPENBLAS_NUM_THREADS": "1",
     }
 
@@ -68,15 +77,26 @@ def start_private_ray(folder: Path) -> None:
     """Call it in a process that has `ray_environment`. A socket's path allows `folder` 40 bytes."""
     import ray
 
+    from orch.control.lean_ray import drop_unused_services
+
+    drop_unused_services()
     ray.init(
         address="local",
         num_cpus=task_slots(),
         num_gpus=0,
         object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=False,
-        log_to_driver=False,
         _temp_dir=str(folder),
+        **driver_options(),
     )
+
+
+def driver_options() -> dict[str, Any]:
+    from ray.job_config import JobConfig
+
+    # Otherwise Ray has every worker import from our working folder first, where a user's own
+    # `queue.py` or `numpy/` may lie, and which on another node may be anyone's.
+    return {"log_to_driver": False, "job_config": JobConfig(_client_job=True)}
 
 
 def _without_users_settings(environment: Mapping[str, str]) -> dict[str, str]:

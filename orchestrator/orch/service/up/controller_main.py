@@ -10,6 +10,7 @@ import uvicorn
 
 from orch.control.cluster import Cluster
 from orch.control.controller import Controller
+from orch.control.ray_setup import driver_options
 from orch.merge import warm_up
 from orch.service.app import create_app
 from orch.service.up import child, network
@@ -64,9 +65,9 @@ def _connect(plan: Plan, controller: ControllerPlan) -> None:
         ) from None
     ray.init(
         address=controller.ray_address,
-        log_to_driver=False,
         logging_level=logging.ERROR,
         _temp_dir=plan.folder if plan.node else None,
+        **driver_options(),
     )
 
 

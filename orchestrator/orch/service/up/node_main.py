@@ -9,8 +9,8 @@ from typing import Any
 import ray
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import GcsClient
 
+from orch.control.lean_ray import drop_unused_services
 from orch.control.ray_setup import NO_WORKER_RESOURCE, OBJECT_STORE_BYTES, task_slots
 from orch.service.up import child, network
 from orch.service.up.child import log
@@ -20,11 +20,6 @@ from orch_workers import heartbeat
 _POLL_S = 0.5
 _ASK_HEAD_EVERY_S = 2
 _VITAL_PROCESSES = ("gcs_server", "raylet")
-
-
-class _Node(Node):  # type: ignore[misc]
-    def start_api_server(self, **_: object) -> None:
-        """Even with no dashboard, Ray would start this process, to gather usage statistics."""
 
 
 def main() -> None:
@@ -63,10 +58,9 @@ def _start(plan: NodePlan, folder: str) -> Any:
         object_store_memory=OBJECT_STORE_BYTES,
         temp_dir=folder,
         include_dashboard=False,
-        include_log_monitor=False,
-        no_monitor=True,
     )
-    return _Node(params, head=plan.is_head, shutdown_at_exit=False, spawn_reaper=True)
+    drop_unused_services()
+    return Node(params, head=plan.is_head, shutdown_at_exit=False, spawn_reaper=True)
 
 
 def _wait_for_head(plan: NodePlan) -> str:
@@ -102,7 +96,7 @@ def _end_if_dropped(plan: NodePlan, node: Any, ending: threading.Event) -> None:
 def _is_dropped(plan: NodePlan, node_id: str) -> bool:
     try:
         socket.create_connection((plan.head_host, plan.head_port), timeout=2).close()
-        head = GcsClient(address=_head_address(plan))
+        head = ray._raylet.GcsClient(address=_head_address(plan))
         return not head.check_alive([ray.NodeID.from_hex(node_id)], timeout=5)[0]
     except ray.exceptions.AuthenticationError:
         return True

@@ -21,7 +21,7 @@ from orch.service.up.record import Record
 from orch_workers import heartbeat
 
 _POLL_S = 0.1
-_RESTART_DELAY_S = 1
+_FIRST_DELAY_S, _LONGEST_DELAY_S = 0.5, 30
 # What has never started is most likely set up wrong. What has is restarted for ever.
 _FIRST_TRIES = 2
 _CONTROLLER_EXIT_S, _NODE_EXIT_S = 10, 4
@@ -36,6 +36,7 @@ class Supervisor:
         self._node: subprocess.Popen[bytes] | None = None
         self._controller: subprocess.Popen[bytes] | None = None
         self._tries_left: float = _FIRST_TRIES
+        self._delay_s = _FIRST_DELAY_S
 
     def run(self) -> None:
         """Until SIGTERM or Ctrl-C."""
@@ -88,13 +89,14 @@ class Supervisor:
         self._record.is_started = is_started
         self._record.save()
         if is_started:
-            self._tries_left = float("inf")
+            self._tries_left, self._delay_s = float("inf"), _FIRST_DELAY_S
             api = self._plan.controller
             log.info(f"The controller is at {api.url}." if api else "This node has joined.")
 
     def _pause_before_restart(self, what: str) -> None:
-        if self._ending.wait(_RESTART_DELAY_S):
+        if self._ending.wait(self._delay_s):
             return
+        self._delay_s = min(2 * self._delay_s, _LONGEST_DELAY_S)
         self._tries_left -= 1
         if self._tries_left == 0:
             raise OrchError(f"Could not start {what}. The lines above say why.")

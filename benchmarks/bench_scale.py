@@ -1,0 +1,76 @@
+"""Sessions over up to 256 light ranks on 4 Ray nodes. Exits 1 on a missed target. Needs root.
+
+The ranks are real agents calling `step()`, with no torch. The nodes are namespaces.
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from tests.support.hosts import can_make_hosts
+from tests.support.service import LightJob, Up
+from tests.support.spread import Spread, spread_cluster
+
+NODES = 4
+SIZES = (32, 64, 128, 256)
+STEPS, STEP_S = 5, 0.25
+RUNS = 3
+
+
+class Cost(NamedTuple):
+    cpu_s: float
+    wall_s: float
+
+
+def controller_cpu_s(head: Up) -> float:
+    """The controller, and the Ray workers beside it, which run its merge job."""
+    parts = [*head.processes("controller_main"), *head.processes("ray::IDLE")]
+    return sum(sum(part.cpu_times()[:2]) for part in parts)
+
+
+def one_session(cluster: Spread, job: LightJob) -> Cost:
+    before_s, began_s = controller_cpu_s(cluster.head), time.monotonic()
+    session = cluster.head.client().profile(job.name, steps=STEPS, samplers="cprofile,system")
+    cost = Cost(controller_cpu_s(cluster.head) - before_s, time.monotonic() - began_s)
+    ranks = session.summary.ranks
+    windows = {tuple(rank.steps) for rank in ranks}
+    if session.status != "complete" or len(ranks) != job.size:
+        sys.exit(f"MISSED: {job.size} ranks gave a {session.status} session. {session.reason}")
+    if [len(window) for window in windows] != [STEPS]:
+        sys.exit(f"MISSED: {job.size} ranks did not record the same {STEPS} steps: {windows}")
+    return cost
+
+
+def measure(cluster: Spread, size: int) -> Cost:
+    with LightJob(size, STEP_S, [host.prefix for host in cluster.hosts]) as job:
+        job.seen_by(cluster.head.client())
+        costs = [one_session(cluster, job) for _ in range(RUNS)]
+    cost = Cost(*map(median, zip(*costs, strict=True)))
+    print(
+        f"{size:>4} ranks, all on the same steps: controller {cost.cpu_s:.2f} CPU s "
+        f"({1000 * cost.cpu_s / size:.0f} ms a rank), session {cost.wall_s:.1f} s",
+        flush=True,
+    )
+    return cost
+
+
+def main() -> int:
+    if not can_make_hosts():
+        print("Skipped: the scale benchmark needs root and iproute2.")
+        return 0
+    with (
+        tempfile.TemporaryDirectory(prefix="orch-bench-") as scratch,
+        spread_cluster(Path(scratch), NODES) as cluster,
+    ):
+        costs = [measure(cluster, size) for size in SIZES]
+    growth, limit = costs[-1].cpu_s / costs[0].cpu_s, SIZES[-1] / SIZES[0]
+    verdict = "MISSED" if growth > limit else "ok"
+    print(f"Controller's time for {limit:g} times the ranks: {growth:.1f} times  {verdict}")
+    return int(growth > limit)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,128 @@
+"""What `orch up` refuses, and what `orch down` ends and leaves alone."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from orch.control.ray_setup import ray_environment
+from orch.service.up import tokens
+from tests.support.processes import end_tree, is_alive, orch, orch_json, wait_for
+from tests.support.service import LightJob
+
+RAY_OF_A_USER = """
+import sys, ray
+found = ray.init(address="local", num_cpus=1, include_dashboard=False, _temp_dir=sys.argv[1],
+                 object_store_memory=80 << 20)
+print(found.address_info["gcs_address"], flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def state(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORCH_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setenv("ORCH_STORE", str(tmp_path / "store"))
+    yield tmp_path / "state"
+    if list(tmp_path.glob("state/hosts/*/up.json")):
+        orch("down")
+
+
+def record_path(state):
+    return state / "hosts" / socket.gethostname() / "up.json"
+
+
+def started(state):
+    supervisor = psutil.Process(json.loads(record_path(state).read_text())["pid"])
+    return [supervisor, *supervisor.children(recursive=True)]
+
+
+def test_up_runs_in_the_background_until_down(state, tmp_path):
+    facts = orch_json("up", "--port", 0, "--ray-port", 0)
+    everything = started(state)
+
+    assert facts["address"].startswith("http://127.0.0.1:")
+    assert Path(facts["token_file"]).stat().st_mode & 0o077 == 0
+    assert orch_json("ready")["ready"]
+    stranger = {"ORCH_STATE_DIR": str(tmp_path / "stranger"), "ORCH_TOKEN": "another"}
+    assert "refused this node" in orch("up", "--join", facts["join"], env=stranger, status=1).stderr
+
+    assert orch_json("down") == {"stopped": True}
+    assert [process for process in everything if is_alive(process)] == []
+    assert not orch_json("ready", status=1)["ready"]
+    assert orch_json("down") == {"stopped": False}
+
+
+def test_an_existing_ray_is_used_and_then_left_as_it_was(state):
+    folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
+    env = ray_environment(folder)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    theirs = subprocess.Popen([sys.executable, "-c", RAY_OF_A_USER, folder], env=env, **pipes)
+
+    def names():
+        found = psutil.Process(theirs.pid).children(recursive=True)
+        return " ".join(process.name() for process in found if is_alive(process))
+
+    try:
+        access = {name: env[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
+        orch("up", "--port", 0, "--ray-address", theirs.stdout.readline().strip(), env=access)
+        with LightJob() as job:
+            wait_for(lambda: job.name in orch("jobs").stdout, "the job")
+            orch("profile", "--job", job.name, "--steps", 2, "--samplers", "cprofile")
+        assert "ray::Worker" in names()
+
+        orch("down")
+
+        wait_for(lambda: "ray::Worker" not in names(), "orch's worker to go")
+        assert "raylet" in names()
+    finally:
+        end_tree(theirs)
+        shutil.rmtree(folder)
+
+
+def test_down_spares_a_process_that_only_has_the_recorded_pid(state):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
+        record_path(state).parent.mkdir(parents=True)
+        record = {"pid": bystander.pid, "identity": "an earlier process", "has_worker": True}
+        record_path(state).write_text(json.dumps(record))
+
+        assert orch_json("down") == {"stopped": False}
+        assert bystander.poll() is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--join 127.0.0.1:1", "needs its head's secret"),
+        ("--join 127.0.0.1:port", "takes HOST:PORT"),
+        ("--join 127.0.0.1 --no-worker", "do not go together"),
+        ("--node-name a/b", "--node-name takes"),
+        ("--node-ip here", "takes an IP address"),
+        ("--port TAKEN", "Change --host or --port"),
+        ("--port 0 --ray-port TAKEN", "--ray-port"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_starts(state, flags, said):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        words = flags.replace("TAKEN", str(taken.getsockname()[1])).split()
+
+        assert said in orch("up", *words, status=2).stderr
+
+
+def test_rays_token_follows_the_apis_unless_it_has_its_own(state, monkeypatch):
+    assert tokens.ray_token("secret") == tokens.ray_token(" secret\r\n") != "secret"
+    assert tokens.ray_token("secret") != tokens.ray_token("other")
+
+    monkeypatch.setenv("ORCH_RAY_TOKEN", "its own")
+    assert tokens.ray_token("secret") == "its own"
+
+
+def test_schedules_are_refused_with_no_controller(state):
+    assert "`orch up`" in orch("profile", "--job", "a", "--every", "1m", status=2).stderr
+    assert "--every" in orch("profile", "--job", "a", "--keep", 1, status=2).stderr
