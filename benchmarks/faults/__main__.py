@@ -29,14 +29,18 @@ def parse() -> argparse.Namespace:
 
 
 def run_all(options: argparse.Namespace, root: Path) -> list[Result]:
-    scenarios = {
-        f"{options.seed}-{kind}-{index:03d}": one
-        for kind, make in (("faulty", scenario.faulty), ("healthy", scenario.healthy))
-        for index, one in enumerate(make(options.seed, getattr(options, kind)))
-    }
+    # Healthy jobs are spread among the others, so that both kinds meet the same machine.
+    scenarios = sorted(
+        (index / count, f"{options.seed}-{kind}-{index:03d}", one)
+        for kind, make, count in (
+            ("faulty", scenario.faulty, options.faulty),
+            ("healthy", scenario.healthy, options.healthy),
+        )
+        for index, one in enumerate(make(options.seed, count))
+    )
     results = []
     with orch.Client(store=str(root / "store")) as client, Runner(client) as runner:
-        for name, one in scenarios.items():
+        for _, name, one in scenarios:
             if not (root / name / "summary.json").exists():
                 shutil.rmtree(root / name, ignore_errors=True)
                 runner.run(one, root / name)

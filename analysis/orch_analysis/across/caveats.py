@@ -5,8 +5,10 @@ from collections.abc import Iterator
 
 from orch_analysis.across.job import Job
 from orch_analysis.across.wording import capitalised, name_ranks
+from orch_analysis.rank.digest import Phase
 
 MAX_RANK_WARNINGS = 20
+MIN_BLOCKED_SHARE = 0.25
 
 
 def caveats(job: Job) -> list[str]:
@@ -51,12 +53,23 @@ def _on_coverage(job: Job) -> Iterator[str]:
             "on record. A wait for any other rank cannot be told from transfer time, and the "
             "slowest rank may be among them."
         )
+        if (blocked := _least_blocked_share(job)) >= MIN_BLOCKED_SHARE:
+            yield (
+                f"Every rank on record stands still in collectives for {blocked:.0%} of a step or "
+                "more, and may be waiting for one that is not. Profile all ranks to find out."
+            )
     elif len(traced) > 1 and not job.alignment.failed and not job.is_matched():
         share = 1 - job.matched_share(slice(None))
         yield (
             f"{share:.0%} of the time in communication could not be matched across ranks, "
             "so waiting is not told from transfer, and step times are not predicted."
         )
+
+
+def _least_blocked_share(job: Job) -> float:
+    tables = (d.steps.phase_ns for d in job.digests.values() if d.steps)
+    shares = [t[:, Phase.COMMUNICATION].sum() / max(t.sum(), 1) for t in tables if t is not None]
+    return float(min(shares, default=0))
 
 
 def _on_overhead(job: Job) -> Iterator[str]:

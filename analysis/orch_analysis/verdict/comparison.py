@@ -9,7 +9,7 @@ import numpy as np
 
 from orch_analysis.across.job import Job
 from orch_analysis.rank.digest import Phase, RankDigest
-from orch_analysis.spans import Floats, Ints
+from orch_analysis.spans import Floats, Ints, Mask
 
 PASSES = (Phase.FORWARD, Phase.BACKWARD)
 WORK = (Phase.DATA_LOADING, *PASSES, Phase.OPTIMIZER, Phase.PYTHON, Phase.GC)
@@ -73,6 +73,11 @@ class Comparison:
         return bool(self.device.any())
 
     @property
+    def is_blind_to_cores(self) -> bool:
+        """Whether the work ran on cores, with no record of the waits for them."""
+        return not self.on_gpu and bool(np.isnan(self.core_wait).any())
+
+    @property
     def everyone(self) -> list[int]:
         return list(range(len(self.digests)))
 
@@ -83,6 +88,11 @@ class Comparison:
         """These steps as the rank itself numbers them."""
         steps = self.digests[position].steps
         return [steps.numbers[row] for row in self.rows[position, columns]] if steps else []
+
+    def may_be_victims(self, slow: Mask, cost_ms: float) -> bool:
+        """Ranks that stand still for longer than this may be waiting for ranks unseen."""
+        blocked_ms = self.time[:, :, Phase.COMMUNICATION][slow].mean()
+        return not self.job.is_whole and bool(blocked_ms >= cost_ms)
 
     def without(self, excess: Floats) -> Self:
         """What is left to explain once one rule has accounted for `excess`."""

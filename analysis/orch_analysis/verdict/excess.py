@@ -150,6 +150,9 @@ def _steady_gaps(view: Comparison, time: Floats) -> Floats:
     error = 1.25 * _scatter(time - usual, axis=1) / np.sqrt(time.shape[1])
     low, high = (_least_ms(view, np.median(usual), MIN_STEP_SHARE, factor) for factor in (0.5, 1))
     least = np.where(_is_not_core_speed(view, gaps, healthy), low, high)
+    if view.is_blind_to_cores:
+        # Losing a core comes and goes, so only a lead that is nearly always there counts.
+        gaps = gaps * (np.quantile(time - usual, 0.1, axis=1) >= least / 2)
     always = (time - usual).min(axis=1) >= least
     return np.where(always | (gaps >= np.maximum(least, MIN_STANDARD_ERRORS * error)), gaps, 0.0)
 
@@ -163,7 +166,7 @@ def _rotating(view: Comparison, phases: Sequence[Phase], slow: Mask) -> Excess |
         return None
     found = against(view, phases, slow, "rotating")
     # A larger batch grows the same phases each time, while a stall lands in any one of them.
-    hits = found.ms[slow]
+    hits = only(view.net - np.median(view.net[~slow], axis=0), phases)[slow].clip(min=0)
     shares = hits[:, max(phases, key=found.in_phase)] / np.maximum(hits.sum(axis=1), 1e-9)
     if np.ptp(np.quantile(shares, [0.2, 0.8])) > MAX_SHARE_SPREAD:
         return None
@@ -179,5 +182,6 @@ def _bursts(view: Comparison, phases: Sequence[Phase], slow: Mask) -> Excess | N
 
 def _slow_steps(view: Comparison, time: Floats) -> Mask:
     usual = np.sort(time, axis=0)[(len(time) - 1) // 2]
-    slow: Mask = time - usual >= _least_ms(view, usual, BURST_STEP_SHARE, BURST_ALLOWANCE_FACTOR)
+    factor = BURST_ALLOWANCE_FACTOR * (1.5 if view.is_blind_to_cores else 1)
+    slow: Mask = time - usual >= _least_ms(view, usual, BURST_STEP_SHARE, factor)
     return slow

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from benchmarks.faults.job.faults import Faults
 
 BATCH = 32
-SAMPLE_SHAPES = {"mlp": (24, 256), "cnn": (16, 20, 20), "transformer": (32, 96)}
+SAMPLE_SHAPES = {"mlp": (16, 256), "cnn": (16, 20, 20), "transformer": (20, 96)}
 
 
 def block(model: str) -> nn.Module:

@@ -84,3 +84,11 @@ def test_ranks_that_cannot_be_aligned_are_not_blamed():
     assert summary.findings == []
     assert "cannot be aligned" in summary.warnings[0]
     assert [rank.wait_ms for rank in summary.ranks] == [None, None]
+
+
+def test_a_rank_seen_alone_is_blamed_only_if_it_is_not_waiting():
+    found = digests(2, data_parallel(2, lambda rank, step: {"data": 20 + 50 * rank}))
+    victim, culprit = merge(found[:1]), merge(found[1:])
+    assert verdict(victim) == []
+    assert "may be waiting for one that is not" in victim.warnings[-1]
+    assert verdict(culprit) == [("data_loading", [1])]

@@ -34,6 +34,8 @@ def find(view: Comparison) -> list[Finding]:
     excess = alike(view, Phase.DATA_LOADING)
     if culprits != view.everyone:
         excess = against(view, [Phase.DATA_LOADING], on_ranks(view, culprits))
+    if view.may_be_victims(excess.slow, now_ms - fixed_ms):
+        return []
     line = sampled_line(view, excess)
     evidence = (
         f"The workers need {ms(needed_ms.max())} for one step's batches, "
