@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 
 import orch
+from benchmarks.figures import Figure, report
 from orch_analysis.records import RANK_RECORD
 from tests.support.live import LiveJob
 from tests.support.service import Up
@@ -37,12 +38,8 @@ def main() -> int:
         ):
             client = up.wait_until_ready().client()
             times_s = [latency_s(client, job.name) for _ in range(RUNS)]
-    missed = median(times_s) > LIMIT_S
-    print(
-        f"From the window's end to the verdict: median {median(times_s):.2f} s, limit {LIMIT_S} s  "
-        f"{'MISSED' if missed else 'ok'}  ({', '.join(f'{time_s:.2f}' for time_s in times_s)})"
-    )
-    return int(missed)
+    each = ", ".join(f"{time_s:.2f}" for time_s in times_s)
+    return report([Figure("Seconds from window's end to verdict", median(times_s), LIMIT_S, each)])
 
 
 if __name__ == "__main__":

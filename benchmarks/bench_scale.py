@@ -6,10 +6,12 @@ The ranks are real agents calling `step()`, with no torch. The nodes are namespa
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from benchmarks.figures import Figure, report
 from tests.support.hosts import can_make_hosts
 from tests.support.service import LightJob, Up
 from tests.support.spread import Spread, spread_cluster
@@ -48,13 +50,18 @@ def measure(cluster: Spread, size: int) -> Cost:
     with LightJob(size, STEP_S, [host.prefix for host in cluster.hosts]) as job:
         job.seen_by(cluster.head.client())
         costs = [one_session(cluster, job) for _ in range(RUNS)]
-    cost = Cost(*map(median, zip(*costs, strict=True)))
-    print(
-        f"{size:>4} ranks, all on the same steps: controller {cost.cpu_s:.2f} CPU s "
-        f"({1000 * cost.cpu_s / size:.0f} ms a rank), session {cost.wall_s:.1f} s",
-        flush=True,
-    )
-    return cost
+    return Cost(*map(median, zip(*costs, strict=True)))
+
+
+def figures(cluster: Spread) -> Iterator[Figure]:
+    cpu_s = []
+    for size in SIZES:
+        cost = measure(cluster, size)
+        cpu_s.append(cost.cpu_s)
+        detail = f"all on the same steps; the session took {cost.wall_s:.1f} s"
+        yield Figure(f"Controller's CPU seconds, {size} ranks", cost.cpu_s, None, detail)
+    what = f"Controller's time, {SIZES[-1]} ranks over {SIZES[0]}"
+    yield Figure(what, cpu_s[-1] / cpu_s[0], SIZES[-1] / SIZES[0])
 
 
 def main() -> int:
@@ -65,11 +72,7 @@ def main() -> int:
         tempfile.TemporaryDirectory(prefix="orch-bench-") as scratch,
         spread_cluster(Path(scratch), NODES) as cluster,
     ):
-        costs = [measure(cluster, size) for size in SIZES]
-    growth, limit = costs[-1].cpu_s / costs[0].cpu_s, SIZES[-1] / SIZES[0]
-    verdict = "MISSED" if growth > limit else "ok"
-    print(f"Controller's time for {limit:g} times the ranks: {growth:.1f} times  {verdict}")
-    return int(growth > limit)
+        return report(figures(cluster))
 
 
 if __name__ == "__main__":

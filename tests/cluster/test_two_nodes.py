@@ -84,6 +84,15 @@ def statuses(session):
     return [rank.status for rank in session.summary.ranks]
 
 
+def test_the_doctor_examines_each_node_but_not_the_head(job, laptop):
+    checks = orch_json("doctor", env=laptop)["checks"]
+
+    passed = {(check["node"], check["name"]) for check in checks if check["status"] == "ok"}
+    names = ("worker", "versions", "store", "ptrace")
+    assert passed >= {(node, name) for node in ("host-0", "host-1") for name in names}
+    assert {check["node"] for check in checks} == {None, "host-0", "host-1"}
+
+
 def test_a_job_is_profiled_across_nodes_into_the_bucket(cluster, job, laptop, tmp_path):
     for host in cluster.hosts:
         seen = subprocess.check_output([*host.prefix, "sh", "-c", "cat /proc/*/environ; :"])
@@ -102,15 +111,6 @@ def test_a_job_is_profiled_across_nodes_into_the_bucket(cluster, job, laptop, tm
         stored = cluster.s3.client().get_object(Bucket=bucket, Key=f"{prefix}/{key}")
         assert stored["Body"].read() == (tmp_path / key).read_bytes()
     job.assert_unharmed()
-
-
-def test_the_doctor_examines_each_node_but_not_the_head(job, laptop):
-    checks = orch_json("doctor", env=laptop)["checks"]
-
-    passed = {(check["node"], check["name"]) for check in checks if check["status"] == "ok"}
-    names = ("worker", "versions", "store", "ptrace")
-    assert passed >= {(node, name) for node in ("host-0", "host-1") for name in names}
-    assert {check["node"] for check in checks} == {None, "host-0", "host-1"}
 
 
 def test_a_session_outlives_its_controller(cluster, job):

@@ -162,4 +162,6 @@ def _name(node: Mapping[str, Any]) -> str:
 def _explain(node: str, error: BaseException) -> str:
     if isinstance(error, BusyError | LookupError):
         return str(error)
+    if isinstance(error, ray.exceptions.RaySystemError):
+        return f"the worker on {node} cannot read the request, so it may run another orch version"
     return f"the worker on {node} failed: {error}"

@@ -88,7 +88,7 @@ class Controller:
         manifest.run, manifest.schedule = selection.run.id, schedule
         manifest.ranks = expected_ranks(selection)
         self.archive.store.check()
-        run = self._new_run(spec, manifest)
+        run = self._new_run(spec, manifest, selection)
         self._start(run, selection)
         return run.progress
 
@@ -143,15 +143,22 @@ class Controller:
         for finished in (*(run.finished for run in runs), self._recovered):
             finished.wait(max(0, deadline_s - time.monotonic()))
 
-    def _new_run(self, spec: SessionSpec, manifest: Manifest) -> SessionRun:
+    def _new_run(self, spec: SessionSpec, manifest: Manifest, first: Selection) -> SessionRun:
+        def select_again() -> Selection:
+            try:
+                return self.select(spec)
+            except OrchError:
+                # A job that is restarting may well be back by the session's time.
+                if queue.is_early(manifest, spec):
+                    return first
+                raise
+
         def ahead() -> str | None:
             if self._closing.is_set():
                 return "waiting for the controller to restart"
             return queue.ahead_of(run, self.open_sessions)
 
-        run = SessionRun(
-            spec, manifest, self.archive, self.cluster, lambda: self.select(spec), ahead
-        )
+        run = SessionRun(spec, manifest, self.archive, self.cluster, select_again, ahead)
         return run
 
     def _start(self, run: SessionRun, selection: Selection) -> None:
@@ -181,7 +188,7 @@ class Controller:
             if selection.run.scope != manifest.scope:
                 raise OrchError("Its job has ended.")
             if not (selection.missing and nodes_may_return):
-                self._start(self._new_run(spec, manifest), selection)
+                self._start(self._new_run(spec, manifest, selection), selection)
         except OrchError as error:
             if not nodes_may_return:
                 handover.end(self.archive, manifest, "failed", str(error))

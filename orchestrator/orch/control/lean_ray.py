@@ -33,11 +33,22 @@ def drop_unused_services() -> None:
             ray._raylet.persist_port(node.get_session_dir_path(), node.node_id, name, _NOT_IN_USE)
         return start_raylet(node, *args, **options)
 
-    def start_process_with_idle_agents(command: list[str], *args: Any, **options: Any) -> Any:
-        return start_process([_idle_if_agent(word) for word in command], *args, **options)
+    def start_process_rewritten(command: list[str], *args: Any, **options: Any) -> Any:
+        if command[0] == services.RAYLET_EXECUTABLE:
+            command = [_unlisted(_idle_if_agent(word)) for word in command]
+        return start_process(command, *args, **options)
 
     Node.start_raylet = start_raylet_with_ports
-    services.start_ray_process = start_process_with_idle_agents
+    services.start_ray_process = start_process_rewritten
+
+
+def _unlisted(word: str) -> str:
+    """A job's own Ray finds its cluster by this flag on any raylet, and must not find ours.
+
+    The raylet also takes it with an underscore, and its workers take it abbreviated.
+    """
+    word = word.replace(" --gcs-address=", " --gcs-addr=")
+    return word.replace("--gcs-address=", "--gcs_address=")
 
 
 def _idle_if_agent(word: str) -> str:

@@ -107,6 +107,12 @@ def test_a_request_names_no_process_path_or_command(api, body, said):
     assert said in answer.json()["error"]
 
 
+def test_a_jobs_own_ray_does_not_take_it_for_its_cluster(up):
+    from ray._private.services import find_gcs_addresses
+
+    assert up.facts["join"] not in find_gcs_addresses()
+
+
 def test_commands_on_the_host_find_it_with_no_settings(up):
     checks = orch_json("doctor", env=up.env)["checks"]
 
