@@ -91,11 +91,21 @@ class Process:
         except OSError:
             return False
 
-    @cached_property
+    @property
+    def is_part_of_ray(self) -> bool:
+        """One of Ray's services, or an actor or task, which Ray gives a title."""
+        script = self.script or ""
+        return script.startswith("ray::") or "-packages/ray/" in script
+
+    @property
     def is_training(self) -> bool:
         """It makes steps or belongs to a process group, which no mere wrapper does."""
+        return self.is_in_group or (self.agent is not None and self.agent.step > 0)
+
+    @cached_property
+    def is_in_group(self) -> bool:
         if self.agent is not None:
-            return self.agent.step > 0 or self.agent.rank is not None
+            return self.agent.rank is not None
         try:
             threads = Path(f"/proc/{self.pid}/task").glob("*/comm")
             return any(_GROUP_THREAD.match(path.read_text(errors="replace")) for path in threads)
@@ -122,6 +132,14 @@ class Process:
 
 def is_python(process: psutil.Process) -> bool:
     return "python" in Path(process.exe()).name.lower()
+
+
+def family_pids(root: int) -> list[int]:
+    """A process and its descendants, parents first."""
+    try:
+        return [root, *(child.pid for child in psutil.Process(root).children(recursive=True))]
+    except psutil.Error:
+        return []
 
 
 def _text(value: str) -> str:

@@ -9,18 +9,20 @@ import psutil
 
 from orch_workers.discovery import naming
 from orch_workers.discovery.model import RankProcess
-from orch_workers.discovery.process import OWN_PROCESS_VARIABLE, Process, is_python
-from orch_workers.discovery.scope import scope_of
+from orch_workers.discovery.process import OWN_PROCESS_VARIABLE, Process, family_pids, is_python
+from orch_workers.discovery.scope import may_profile, scope_of
 
 _AGENTS_ASKED_AT_ONCE = 32
 
 
-def find_ranks(node: str) -> list[RankProcess]:
-    pythons = {process.pid: process for process in _read(is_python)}
+def find_ranks(node: str, below: int | None = None) -> list[RankProcess]:
+    """Every rank on the node, or only among the process `below` and its descendants."""
+    pids = psutil.pids() if below is None else family_pids(below)
+    pythons = {process.pid: process for process in _read(pids, is_python)}
     candidates = {pid: p for pid, p in pythons.items() if not p.is_helper and _may_be_rank(p)}
     with ThreadPoolExecutor(_AGENTS_ASKED_AT_ONCE) as pool:
         list(pool.map(Process.ask_agent, (p for p in candidates.values() if p.has_agent)))
-    ranks = _without_relatives(candidates)
+    ranks = _without_bystanders(_without_relatives(candidates))
     _place_lightning_ranks(ranks)
     return _describe(ranks, pythons, node)
 
@@ -34,19 +36,19 @@ def find_processes(node: str, pids: list[int], pattern: str | None) -> list[Rank
         # The command that asks holds the pattern too.
         return process.pid in pids or (matches and "--match" not in command)
 
-    chosen = [p for p in _read(wanted) if OWN_PROCESS_VARIABLE not in p.environment]
+    chosen = [p for p in _read(psutil.pids(), wanted) if OWN_PROCESS_VARIABLE not in p.environment]
     found = _describe(chosen, {}, node)
     for process in found:
         process.rendezvous, process.restart, process.rank, process.world_size = "", 0, None, None
     return found
 
 
-def _read(wanted: Callable[[psutil.Process], bool]) -> Iterator[Process]:
-    for pid in psutil.pids():
+def _read(pids: list[int], wanted: Callable[[psutil.Process], bool]) -> Iterator[Process]:
+    for pid in pids:
         # Not process_iter(), whose cache goes stale when a process calls exec.
         with contextlib.suppress(OSError, psutil.Error):
             process = psutil.Process(pid)
-            if wanted(process):
+            if wanted(process) and may_profile(pid):
                 yield Process.read(process)
 
 
@@ -74,11 +76,31 @@ def _ancestors(process: Process, candidates: dict[int, Process]) -> list[Process
 
 def _not_a_rank(ancestor: Process, child: Process) -> Process | None:
     """Both are ranks where, as in Lightning, rank 0 starts the others."""
-    has_own_place = _identity(child) != _identity(ancestor)
+    if child.is_in_group:
+        if not ancestor.is_in_group:
+            return ancestor
+        # A fork that makes steps of its own still reports its parent's rank.
+        return child if _identity(child) == _identity(ancestor) else None
     if ancestor.is_training:
-        return None if has_own_place else child
+        return child
+    has_own_place = _identity(child) != _identity(ancestor)
     is_wrapper = (child.has_torch or child.has_agent) and not ancestor.has_torch
     return ancestor if child.is_training or has_own_place or is_wrapper else child
+
+
+def _without_bystanders(processes: list[Process]) -> list[Process]:
+    """Such as a TensorBoard that the job's shell script started, or the rest of a Ray cluster."""
+
+    def could_train(process: Process) -> bool:
+        return process.has_agent or process.has_torch or process.place[0] is not None
+
+    jobs = {process.environment.get("ORCH_JOB") for process in processes if could_train(process)}
+    return [
+        process
+        for process in processes
+        if (could_train(process) or process.environment.get("ORCH_JOB") not in jobs)
+        and (process.is_training or not process.is_part_of_ray)
+    ]
 
 
 def _identity(process: Process) -> tuple[int, int]:

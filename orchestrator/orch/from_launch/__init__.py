@@ -1,0 +1,1 @@
+"""`orch run --profile`: samples a job from its launch, with no controller."""
