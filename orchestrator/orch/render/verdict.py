@@ -30,6 +30,8 @@ def no_finding(summary: Summary) -> str:
         return "No finding."
     if len(timed) < max(summary.world_size or 0, len(summary.ranks)):
         return "Nothing stands out in the ranks that were measured."
+    if not any(rank.phases for rank in timed):
+        return "No finding, but without a torch trace a slow rank can go unseen."
     return "Nothing stands out."
 
 

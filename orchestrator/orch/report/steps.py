@@ -13,7 +13,7 @@ _MAX_CELLS = 131_072
 _MAX_APART = 8
 _PHASES = (
     *("data", "forward", "backward", "optimizer", "other", "comms"),
-    *("waiting for other ranks", "step, with no trace to split it"),
+    *("waiting", "step, with no trace to split it"),
 )
 
 

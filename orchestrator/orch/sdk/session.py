@@ -18,6 +18,7 @@ from orch.sdk.http import Http
 from orch.sdk.sessions import Sessions
 from orch_analysis.summary import SCHEMA_VERSION, Summary
 from orch_storage import layout
+from orch_storage.errors import CorruptError
 from orch_storage.manifest import Manifest
 from orch_storage.s3 import MAX_LINK_S
 
@@ -114,7 +115,7 @@ class Session:
         """One of `files`, checked against its checksum."""
         with tempfile.TemporaryDirectory(prefix="orch-") as scratch:
             path = Path(scratch) / "file"
-            self._sessions.fetch(self._manifest, self._manifest.require(key), path)
+            self._copy(lambda manifest: self._sessions.fetch(manifest, manifest.require(key), path))
             return path.read_bytes()
 
     @public_errors()
@@ -122,7 +123,8 @@ class Session:
         self, folder: str | PathLike[str], ranks: str | Iterable[int] | None = None
     ) -> Path:
         """Copies the session into `folder`, with the raw files of only some ranks if given."""
-        download(self._sessions, self._manifest, Path(folder), ranks)
+        chosen = ranks if ranks is None or isinstance(ranks, str) else list(ranks)
+        self._copy(lambda manifest: download(self._sessions, manifest, Path(folder), chosen))
         return Path(folder)
 
     @public_errors()
@@ -141,6 +143,17 @@ class Session:
     @public_errors()
     def delete(self) -> None:
         self._sessions.delete(self._manifest)
+
+    def _copy(self, copy: Callable[[Manifest], None]) -> None:
+        """A file that fails its checksum may only be newer: the session can be merged again."""
+        try:
+            copy(self._manifest)
+        except CorruptError:
+            current = self._sessions.reload(self._manifest)
+            if current == self._manifest:
+                raise
+            self._manifest, self._summary = current, None
+            copy(current)
 
     def _wait_until(
         self,

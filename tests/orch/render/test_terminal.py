@@ -74,6 +74,11 @@ def test_names_are_never_markup_or_escapes():
     assert printed(summary).count(r"[red]x[/b] :smile: \x1b[2J\x9b\r\u202e") == 7
 
 
+def test_step_times_alone_do_not_clear_a_job():
+    ranks = [RankSummary(rank=rank, step_ms=5.0) for rank in (0, 1)]
+    assert printed(Summary(ranks=ranks)).startswith("No finding, but without a torch trace")
+
+
 def test_what_was_not_measured_is_not_shown_or_vouched_for():
     gone = [RankSummary(rank=rank, status="missing", reason="No answer.") for rank in (1, 2, 3)]
     text = printed(Summary(ranks=[RankSummary(rank=0, step_ms=5.0), *gone]))

@@ -10,17 +10,22 @@ from playwright.sync_api import expect
 
 import orch as sdk
 from orch.merge import job as merge_job
+from orch.publish import new_manifest, publish
 from orch.service.embedded import Embedded
+from orch_analysis.summary import Summary
 from orch_storage.archive import Archive
 from orch_storage.store import Store
 from tests.support.browser import Tab, offline_page
 from tests.support.live import LiveJob
+from tests.support.nvml import build_library
 from tests.support.processes import orch, orch_json
 
 
 @pytest.fixture(scope="module")
-def controller(s3):
-    embedded = Embedded(s3.new_store())
+def controller(s3, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LD_LIBRARY_PATH", str(build_library(tmp_path_factory.mktemp("nvml"))))
+        embedded = Embedded(s3.new_store())
     yield embedded.address
     embedded.close()
 
@@ -55,7 +60,8 @@ def test_the_report_opens_from_a_presigned_link(browser, controller, session):
         expect(page.locator(".heat").first.locator("i")).to_have_count(12)
         expect(page.locator("#flames [aria-pressed=true]")).to_have_text("Rank 1 against peers")
         expect(page.locator(".flame")).to_contain_text("decode")
-        expect(page.locator("figure", has_text="CPU").locator(".window")).to_have_count(1)
+        for chart in "CPU", "GPU power":
+            expect(page.locator("figure", has_text=chart).locator(".window")).to_have_count(1)
         expect(page.locator("#coverage")).to_contain_text("What the capture cost")
 
 
@@ -117,9 +123,16 @@ def test_a_report_that_fails_does_not_fail_the_session(session, tmp_path, monkey
     assert ("report.html" in merged.files) == (broken == "make_figures")
 
 
+def test_a_look_for_a_hang_has_a_report_too(browser, remote, job):
+    with offline_page(browser, remote.hang(job.name).link()) as page:
+        expect(page.locator("#stacks")).to_contain_text("train.py")
+
+
 def test_the_live_page_runs_a_session_and_keeps_its_token_to_itself(
     browser, controller, remote, job
 ):
+    named = new_manifest("analysis", None, "</script><b>")
+    publish(Archive(Store(controller.store_url)), named, Summary())
     tab = Tab(browser, controller.url)
     page = tab.page
     assert tab.response.status == 401
@@ -130,12 +143,14 @@ def test_the_live_page_runs_a_session_and_keeps_its_token_to_itself(
     tab.errors.clear()
 
     sign_in(page, controller.token)
+    expect(page.locator("#stored tr", has_text=named.id)).to_contain_text(named.job)
     row = page.locator("#jobs tr", has_text=job.name)
     expect(row).to_contain_text(" ms")
     page.get_by_label("Profile for").select_option(label="10 min, metrics only")
     row.get_by_role("button", name="Profile").click()
-    line = page.locator("#running figure", has_text="CPU").locator("path")
-    expect(line).not_to_have_attribute("d", line.get_attribute("d"))
+    for chart in "CPU", "GPU power":
+        line = page.locator("#running figure", has_text=chart).locator("path").first
+        expect(line).not_to_have_attribute("d", line.get_attribute("d"))
     (running,) = remote.sessions(status="running")
     assert running.id not in [old.id for old in remote.prune(keep=0, dry_run=True)]
     with pytest.raises(sdk.InputError, match="still running"):

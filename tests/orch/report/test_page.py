@@ -6,6 +6,7 @@ import msgspec
 import pytest
 from playwright.sync_api import expect
 
+import orch as sdk
 from orch.report.figures import make_figures
 from orch.report.page import render_report
 from orch.report.steps import step_map
@@ -144,6 +145,12 @@ def test_a_long_window_keeps_its_one_slow_step():
     first, last = drawn["columns"][whole.index(500)]
     assert len(whole) <= 150 and first <= 7777 <= last
     assert cut_short[0] == 10 and cut_short[-1] is None
+
+
+def test_a_saved_analysis_stores_its_report(tmp_path):
+    traces = SyntheticJob(ranks=2, steps=2).write(tmp_path / "traces")
+    sdk.analyze(traces, save=True, store=tmp_path / "store")
+    assert b'id="step-map"' in sdk.Client(store=tmp_path / "store").session().read("report.html")
 
 
 def test_a_report_is_never_written_over_a_trace(tmp_path):

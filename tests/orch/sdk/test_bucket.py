@@ -2,14 +2,17 @@
 
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import orch as sdk
-from orch.publish import new_manifest, publish, put_files
+from orch.publish import publish, put_files
+from orch.sdk.remote import RemoteSessions
 from orch_analysis.summary import Finding, RankSummary, Summary
 from orch_storage import layout, leases
 from orch_storage.archive import Archive
+from orch_storage.manifest import Manifest
 from orch_storage.store import Store
 from tests.support.processes import orch, orch_json
 
@@ -28,9 +31,8 @@ def archive(request, local):
 
 def manifest_of(job, days_old, scope="team"):
     made = datetime.now(UTC) - timedelta(days=days_old)
-    manifest = new_manifest("profile", scope, job)
-    manifest.id, manifest.created_ns = layout.new_session_id(made), int(made.timestamp() * 1e9)
-    return manifest
+    made_ns = int(made.timestamp() * 1e9)
+    return Manifest(id=layout.new_session_id(made), scope=scope, job=job, created_ns=made_ns)
 
 
 def stored(archive, job="train", days_old=0, scope="team"):
@@ -147,6 +149,31 @@ def test_a_download_refuses_absent_ranks_and_another_sessions_folder(local, tmp_
     with pytest.raises(sdk.InputError, match="another folder"):
         newer.download(folder)
     assert sdk.Client().session(folder).id == older.id
+
+
+def test_a_file_that_was_merged_again_is_not_taken_for_corrupt(local):
+    stored(local)
+    session, manifest = client_of(local).session(), local.find("latest")
+    publish(local, manifest, Summary(warnings=["merged again"]))
+    assert session.summary.warnings == ["merged again"]
+    local.put(manifest, layout.REPORT, b"damaged")
+    with pytest.raises(sdk.OrchError, match="corrupt"):
+        session.read(layout.REPORT)
+
+
+def test_a_folder_on_the_controllers_machine_gives_no_link(local):
+    stored(local)
+    manifest = local.find("latest")
+
+    def link_from(folder):
+        def ask(method, path, *_, **options):
+            return {"url": folder if path == "/store" else f"file://{folder}/report.html"}
+
+        return RemoteSessions(SimpleNamespace(ask=ask)).link(manifest, manifest.artifacts[0], 60)
+
+    assert link_from(local.store.url).startswith("file://")
+    with pytest.raises(sdk.InputError, match="orch download"):
+        link_from(f"{local.store.url}-elsewhere")
 
 
 def test_show_prints_markdown(local):

@@ -118,8 +118,8 @@ function stepAxis(columns) {
 
 function heatNote(steps, measure, grouped) {
   const notes = {
-    Working: "Working is the step less its wait for other ranks: the rank that works longest sets the pace.",
-    Waiting: "The rank that waits least is the one that the others wait for.",
+    Working: "Working is the step less its wait for other ranks. A slow rank works longest.",
+    Waiting: "Waiting is for other ranks to arrive. A slow rank waits least.",
     "Whole step": "Ranks that synchronise all take about as long, whichever of them is slow.",
   };
   const binned = steps.columns.some(([first, last]) => first !== last);
