@@ -44,6 +44,10 @@ def test_one_collection_is_no_finding(findings):
     assert findings(2, lambda rank, step: {"gc": 150 * (rank == 1 and step == 4)}) == []
 
 
+def test_one_full_collection_on_every_rank_is_no_finding(findings):
+    assert findings(4, lambda rank, step: {"gc": {4: 150, 7: 3, 9: 3}.get(step, 0)}) == []
+
+
 def test_a_rank_that_shares_its_core_with_a_hog(findings):
     found = findings(
         2, lambda rank, step: DOUBLED if rank else {}, 2, [HOG], core_wait_ms=lambda rank: 40 * rank

@@ -4,8 +4,17 @@ import numpy as np
 
 from orch_analysis.across.wording import ms
 from orch_analysis.rank.digest import Phase, RankDigest
+from orch_analysis.spans import Floats
 from orch_analysis.verdict.comparison import WORK, Comparison, only
-from orch_analysis.verdict.excess import MIN_HOST_MS, Excess, alike, on_ranks, stragglers
+from orch_analysis.verdict.excess import (
+    FEW_STEPS,
+    MIN_HOST_MS,
+    Excess,
+    alike,
+    on_ranks,
+    stragglers,
+    usual_mean,
+)
 from orch_analysis.verdict.suspect import Suspect, accuse
 
 MIN_STEP_SHARE = 0.04
@@ -26,7 +35,8 @@ def find(view: Comparison) -> Suspect | None:
         return None
     recurs = np.array(list(map(_recurs, view.digests, paused, [least_ms] * len(paused))))
     struck = (paused.max(axis=1) >= least_ms) & (means >= means.max() / 4)
-    if struck.sum() > 2 and not recurs[struck].any():
+    is_constant = (paused.max(axis=0) >= least_ms).sum() >= max(FEW_STEPS, len(view.steps) / 2)
+    if is_constant and struck.sum() > 2 and not recurs[struck].any():
         culprits = view.everyone
     elif not (culprits := np.flatnonzero(struck & recurs).tolist()):
         return None
@@ -49,9 +59,9 @@ def find(view: Comparison) -> Suspect | None:
     return suspect
 
 
-def _recurs(digest: RankDigest, paused_ms: np.ndarray, least_ms: float) -> bool:
+def _recurs(digest: RankDigest, paused_ms: Floats, least_ms: float) -> bool:
     """A healthy job has a rare full collection too. It counts if the rank's history has more."""
-    if (paused_ms >= least_ms).sum() > 1:
+    if usual_mean(paused_ms[None])[0] >= least_ms * 0.75:
         return True
     agent = digest.agent
     if agent is None or len(agent.boundaries) < 2:
