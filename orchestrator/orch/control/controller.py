@@ -30,6 +30,7 @@ _RECOVER_EVERY_S = 5
 _MAX_OPEN_SESSIONS = 100
 _FINISHED_SESSIONS_KEPT = 100
 _DISCOVERY_TIMEOUT_S = 30
+_WORKER_RESTART_S = 15
 
 
 class Controller:
@@ -195,11 +196,15 @@ class Controller:
         return True
 
     def _ask(self, method: str, *args: object) -> list[RankProcess]:
-        nodes = self.cluster.nodes()
-        replies = self.cluster.call(nodes, method, *args, timeout_s=_DISCOVERY_TIMEOUT_S)
-        if not replies.values:
-            why = next(iter(replies.errors.values()), "no node has joined")
-            raise OrchError(f"No worker answered: {why}. `orch doctor` says more.")
+        deadline_s = time.monotonic() + _WORKER_RESTART_S
+        while True:
+            nodes = self.cluster.nodes()
+            replies = self.cluster.call(nodes, method, *args, timeout_s=_DISCOVERY_TIMEOUT_S)
+            if replies.values:
+                break
+            if time.monotonic() > deadline_s or self._closing.wait(0.25):
+                why = next(iter(replies.errors.values()), "no node has joined")
+                raise OrchError(f"No worker answered: {why}. `orch doctor` says more.")
         return [process for node in sorted(replies.values) for process in replies.values[node]]
 
     def _run(self, run: SessionRun, selection: Selection) -> None:

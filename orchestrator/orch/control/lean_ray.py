@@ -12,6 +12,8 @@ import ray
 from ray._private import services
 from ray._private.node import Node
 
+# Any other version starts as it comes.
+_TESTED_RAY = "2.61."
 # The raylet insists on agents, and ends if one does. It holds this one's input open while it lives.
 _IDLE_AGENT = 'sh -c "read _"'
 _AGENT_FLAGS = ("--dashboard_agent_command", "--runtime_env_agent_command")
@@ -20,12 +22,11 @@ _NOT_IN_USE = -1
 
 
 def drop_unused_services() -> None:
+    if not ray.__version__.startswith(_TESTED_RAY):
+        return
     for starter in ("start_api_server", "start_monitor", "start_log_monitor"):
         setattr(Node, starter, lambda *args, **options: None)
-    port_names = [getattr(ray._raylet, f"{name}_PORT_NAME", None) for name in _AGENT_PORTS]
-    # A Ray that learns its agents' ports in some other way keeps them.
-    if not all(port_names):
-        return
+    port_names = [getattr(ray._raylet, f"{name}_PORT_NAME") for name in _AGENT_PORTS]
     start_raylet, start_process = Node.start_raylet, services.start_ray_process
 
     def start_raylet_with_ports(node: Any, *args: Any, **options: Any) -> Any:

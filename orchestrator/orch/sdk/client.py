@@ -26,7 +26,7 @@ from orch_storage import layout
 from orch_storage.archive import SessionFolder
 from orch_storage.manifest import State
 from orch_storage.schedules import MAX_EVERY_S, MIN_EVERY_S
-from orch_storage.spec import MAX_TRACED_S, METRICS, SessionSpec
+from orch_storage.spec import MAX_POINTS, MAX_TRACED_S, METRICS, SessionSpec
 from orch_storage.store import Store
 from orch_workers import discovery
 from orch_workers.checkup import Check
@@ -94,8 +94,7 @@ class Client:
         """
         options = with_kineto_config(options)
         if not (options.get("steps") or options.get("duration_s")):
-            metrics_only = set(make_spec(job, options).active_samplers) <= set(METRICS)
-            options["duration_s"] = _LONGEST_OPEN_METRICS_S if metrics_only else MAX_TRACED_S
+            options["duration_s"] = _longest_s(make_spec(job, options))
         session = self.submit(job, **options)
         if not (options.get("start_time") or options.get("start_step")):
             session._wait_until(lambda progress: progress.has_begun)
@@ -233,3 +232,11 @@ class Client:
                 select(spec, discovery.find_processes(node, spec.pids, spec.match))
             else:
                 select(spec, discovery.find_ranks(node))
+
+
+def _longest_s(spec: SessionSpec) -> float:
+    """How long a session that waits for `stop()` may run."""
+    if not set(spec.active_samplers) <= set(METRICS):
+        return MAX_TRACED_S
+    point_s = (spec.interval_s or 1) * spec.samples_per_point
+    return min(_LONGEST_OPEN_METRICS_S, MAX_POINTS * point_s)
