@@ -1,4 +1,4 @@
-"""Step boundaries for a job with no optimizer: each call of one outermost module."""
+"""Step boundaries for a job with no optimizer: each return from one outermost module."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from orch_agent.steps.stack import is_nested
 
 
 class ForwardSteps:
-    """Costs microseconds at every module call, so it is only in place during a session."""
+    """Costs microseconds at every module call, so it is only in place during a session.
+
+    The boundary comes after the call, so that a profiler that starts there sees all of the next.
+    """
 
     def __init__(self, torch: Any, on_step: Callable[[], None]) -> None:
         if torch_state.has_compiled():
@@ -26,16 +29,16 @@ class ForwardSteps:
         self._thread: int | None = None
         is_compiling = torch_state.compile_check()
 
-        def hook(module: Any, args: Any) -> None:
+        def hook(module: Any, args: Any, result: Any) -> None:
             if not is_compiling():
-                self._before_forward(module)
+                self._after_forward(module)
 
-        self._hook = self._module.register_module_forward_pre_hook(hook)
+        self._hook = self._module.register_module_forward_hook(hook)
 
     def remove(self) -> None:
         self._hook.remove()
 
-    def _before_forward(self, module: Any) -> None:
+    def _after_forward(self, module: Any) -> None:
         try:
             if self._leader() is None and self._may_lead(module):
                 self._leader, self._thread = weakref.ref(module), threading.get_ident()
