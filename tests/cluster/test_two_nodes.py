@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from datetime import datetime, timedelta
 
 import pytest
 
@@ -140,13 +139,15 @@ def test_a_node_that_is_cut_off_is_reported_missing_and_then_returns(cluster, jo
 
 
 def test_nodes_rejoin_a_new_head_which_runs_the_sessions_that_waited(cluster, job):
-    soon = datetime.now() + timedelta(seconds=3)
-    session = cluster.head.client().submit(job.name, steps=3, start_time=soon)
+    client = cluster.head.client()
+    running = client.start(job.name, samplers="system")
+    queued = client.submit(job.name, steps=3)
 
     cluster.head.stop()
     cluster.head.start()
 
-    assert statuses(session.wait(150)) == ["ok", "ok"]
+    assert statuses(queued.wait(150)) == ["ok", "ok"]
+    assert running.wait(90).status == "complete"
     cluster.wait_until_ready()
     job.assert_unharmed()
 
