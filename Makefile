@@ -24,7 +24,7 @@ demo: setup
 
 test: setup
 	@scripts/conda-tool minio minio-server || echo "No MinIO: moto's server will stand in for it."
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check
