@@ -86,6 +86,8 @@ networkPolicy:
 
 # Without cluster DNS, pods find Services by the variables that the kubelet sets.
 clusterDns: true
+# Names are given in full: a lookup of a shorter one can be passed on to outside resolvers.
+clusterDomain: cluster.local
 
 podAnnotations: {}
 # For the controller and the workers: a proxy, say, or AWS_CA_BUNDLE and its file.

@@ -28,7 +28,7 @@ labels:
 {{- $root := first . -}}
 {{- $service := printf "%s-%s" (include "orch.name" $root) (last .) -}}
 {{- if $root.Values.clusterDns -}}
-{{ $service }}.{{ $root.Release.Namespace }}.svc
+{{ $service }}.{{ $root.Release.Namespace }}.svc.{{ $root.Values.clusterDomain }}
 {{- else -}}
 $({{ $service | upper | replace "-" "_" }}_SERVICE_HOST)
 {{- end -}}

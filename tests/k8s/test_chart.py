@@ -18,6 +18,7 @@ from orch.cli.commands import up
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "helm"
 HELM = shutil.which("helm") or shutil.which("helm", path=ROOT / ".tools/helm/bin")
+DOMAIN = "tools.svc.cluster.local"
 S3 = {"store": {"url": "s3://traces/orch", "region": "eu-west-1"}}
 
 
@@ -120,7 +121,7 @@ def test_the_bundled_store_keeps_its_volume_and_calls_nobody(default):
     assert annotations == {"helm.sh/resource-policy": "keep"}
     assert env(pods(default)["minio"])["MINIO_UPDATE"] == "off"
     for name in ("controller", "worker"):
-        assert env(pods(default)[name])["AWS_ENDPOINT_URL"] == "http://orch-minio.tools.svc:9000"
+        assert env(pods(default)[name])["AWS_ENDPOINT_URL"] == f"http://orch-minio.{DOMAIN}:9000"
         assert env(pods(default)[name])["AWS_EC2_METADATA_DISABLED"] == "true"
 
 
@@ -156,7 +157,7 @@ def test_only_the_api_is_open_to_other_pods():
 
 
 def test_workers_find_the_controller_with_or_without_dns(default):
-    assert "--join=orch-controller.tools.svc:6380" in container(pods(default)["worker"])["args"]
+    assert f"--join=orch-controller.{DOMAIN}:6380" in container(pods(default)["worker"])["args"]
     worker = pods(render({"clusterDns": False}, release="my-team"))["worker"]
     assert worker["enableServiceLinks"]
     assert "--join=$(MY_TEAM_ORCH_CONTROLLER_SERVICE_HOST):6380" in container(worker)["args"]
