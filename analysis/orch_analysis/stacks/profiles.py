@@ -10,9 +10,9 @@ import msgspec
 
 from orch_analysis.errors import InputError
 from orch_analysis.plain_files import read_head, read_limited
-from orch_analysis.records import RANK_RECORD, RankRecord
+from orch_analysis.records import NODE_RECORD, RANK_RECORD, RankRecord
 from orch_analysis.stacks.chrometrace import is_chrometrace, read_spans
-from orch_analysis.stacks.code import loader_part
+from orch_analysis.stacks.code import is_orch, loader_part
 from orch_analysis.stacks.collapsed import is_collapsed, read_collapsed
 from orch_analysis.stacks.digest import slice_rank
 from orch_analysis.stacks.model import ROLES, Role, Thread, Weights
@@ -57,7 +57,9 @@ def load_profiles(
     profiles = [_from_rank_folder(file, warnings, all_threads) for file in records]
     rank_folders = {file.parent for file in records}
     for file in files:
-        if file.parent not in rank_folders and (holds_samples(file) or file in named):
+        # A session from launch keeps its launcher's samples beside the node's metrics.
+        is_loose = not (file.parent / NODE_RECORD).exists() and holds_samples(file)
+        if file.parent not in rank_folders and (is_loose or file in named):
             profiles += _from_file(file, warnings)
     profiles = [profile for profile in profiles if any(profile.roles.values())]
     if not profiles:
@@ -110,6 +112,8 @@ def _from_file(path: Path, warnings: list[str]) -> list[Profile]:
         name = path.name if pid is None else f"process {pid} in {path.name}"
         profile = profiles.setdefault(pid, Profile(name, None, unit, pid))
         for stack, weight in weights.items():
+            if is_orch(stack):
+                continue
             part = loader_part(stack)
             profile.roles["loader" if part or in_loader else "rank"][part or stack] += weight
     # py-spy records no rank. A file's name gives one only if the file has one such process.
