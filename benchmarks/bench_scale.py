@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 from benchmarks.figures import Figure, report
@@ -17,9 +16,8 @@ from tests.support.service import LightJob, Up
 from tests.support.spread import Spread, spread_cluster
 
 NODES = 4
-SIZES = (32, 64, 128, 256)
+SIZES = (32, 128, 256)
 STEPS, STEP_S = 5, 0.25
-RUNS = 3
 
 
 class Cost(NamedTuple):
@@ -49,11 +47,12 @@ def one_session(cluster: Spread, job: LightJob) -> Cost:
 def measure(cluster: Spread, size: int) -> Cost:
     with LightJob(size, STEP_S, [host.prefix for host in cluster.hosts]) as job:
         job.seen_by(cluster.head.client())
-        costs = [one_session(cluster, job) for _ in range(RUNS)]
-    return Cost(*map(median, zip(*costs, strict=True)))
+        return one_session(cluster, job)
 
 
 def figures(cluster: Spread) -> Iterator[Figure]:
+    # The first session pays for imports, which would flatter the growth.
+    measure(cluster, NODES)
     cpu_s = []
     for size in SIZES:
         cost = measure(cluster, size)
