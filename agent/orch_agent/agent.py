@@ -118,6 +118,8 @@ class Agent:
         with self._lock:
             if self.capture is capture:
                 self.capture = None
+        # They refer back to the capture, and a trace must not wait for a full collection.
+        capture.profilers.clear()
         self.stop_counting_forwards()
 
     def _adopt(self, source: str) -> bool:

@@ -17,9 +17,7 @@ Span = tuple[str, int, int]
 def step_offsets(histories: Mapping[int, Sequence[Boundary]]) -> dict[int, int]:
     """What to add to each rank's step count, as of its newest steps, so that all agree."""
     numbers = common_numbers(histories)
-    return {
-        rank: steps[max(steps)] - max(steps) if steps else 0 for rank, steps in numbers.items()
-    }
+    return {rank: steps[max(steps)] - max(steps) if steps else 0 for rank, steps in numbers.items()}
 
 
 def align_steps(agents: Mapping[int, AgentRecord]) -> dict[int, dict[int, int]]:

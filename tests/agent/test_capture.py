@@ -100,6 +100,19 @@ def test_a_closed_link_ends_the_capture_at_any_stage(job, pid, state):
     assert "trace" in agents.capture(pid, steps=1)[1]
 
 
+def test_a_trace_is_freed_without_waiting_for_the_collector(job, pid):
+    agents.capture(pid, steps=2)
+    with agents.connect(pid) as abandoned:
+        agents.arm(abandoned, steps=5000)
+        agents.wait_for_state(abandoned, "recording")
+    agents.connect(pid).close()
+
+    job.trigger("count-traces", 0)
+    job.wait_for_steps(2)
+
+    assert int((job.out / "traces").read_text()) == 0
+
+
 def test_only_one_capture_runs_at_a_time(pid):
     with agents.connect(pid) as first, agents.connect(pid) as second:
         agents.arm(first, steps=5000)

@@ -131,6 +131,9 @@ class Trainer:
             self.long_range.__exit__(None, None, None)
         if self.asked("collect"):
             gc.collect()
+        if self.asked("count-traces"):
+            kinds = [type(item) for item in gc.get_objects()]
+            (self.out / "traces").write_text(str(kinds.count(torch.profiler.profile)))
         if self.asked("exit"):
             os._exit(1)
         if self.asked("report"):

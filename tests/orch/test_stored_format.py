@@ -82,3 +82,13 @@ def test_a_newer_format_says_to_upgrade(folder):
     (folder / layout.MANIFEST).write_text(json.dumps(manifest | {"schema_version": 2}))
 
     assert "Upgrade orch" in run_orch("show", folder, status=1).stderr
+
+
+def test_waiting_for_a_session_that_nobody_runs_ends(folder):
+    manifest = json.loads((folder / layout.MANIFEST).read_text())
+    (folder / layout.MANIFEST).write_text(json.dumps(manifest | {"state": "running"}))
+    session = orch.Client().session(folder)
+
+    with pytest.raises(orch.OrchError, match="`orch merge` finishes it"):
+        session.wait()
+    assert session.merge().status == "complete"

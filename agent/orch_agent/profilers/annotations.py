@@ -8,10 +8,29 @@ import weakref
 from typing import Any, Callable
 
 from orch_agent import torch_state
+from orch_agent.profilers.base import Profiler
 
 FORWARD_RANGE = "orch::forward"
 MODULE_RANGE_PREFIX = "nn.Module: "
 _OPTIMIZER_RANGE_PREFIX = "Optimizer.step#"
+
+
+class Annotated(Profiler):
+    """A profiler that shows steps and named ranges while it has annotations."""
+
+    _annotations: Annotations | None = None
+
+    def next_step(self, step: int) -> None:
+        if self._annotations:
+            self._annotations.next_step(step)
+
+    def enter_range(self, name: str) -> None:
+        if self._annotations:
+            self._annotations.enter(name)
+
+    def exit_range(self, name: str) -> None:
+        if self._annotations:
+            self._annotations.exit(name)
 
 
 class Annotations:

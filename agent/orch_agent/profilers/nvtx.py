@@ -7,11 +7,11 @@ from typing import Any
 from orch_agent import torch_state
 from orch_agent.plan import Plan
 from orch_agent.profilers import exclusive
-from orch_agent.profilers.annotations import Annotations
-from orch_agent.profilers.base import Profiler, Refused
+from orch_agent.profilers.annotations import Annotated, Annotations
+from orch_agent.profilers.base import Refused
 
 
-class Nvtx(Profiler):
+class Nvtx(Annotated):
     """Also calls cudaProfilerStart and Stop, for `nsys profile --capture-range=cudaProfilerApi`."""
 
     def __init__(self, plan: Plan) -> None:
@@ -20,7 +20,6 @@ class Nvtx(Profiler):
         self._torch = torch_state.loaded()
         self._plan = plan
         self._emitter: Any = None
-        self._annotations: Annotations | None = None
 
     def start(self, step: int) -> None:
         emitter = self._torch.autograd.profiler.emit_nvtx(record_shapes=self._plan.shapes)
@@ -32,18 +31,6 @@ class Nvtx(Profiler):
             self._torch, modules=self._plan.modules, on_forward=lambda: None
         )
         self.next_step(step)
-
-    def next_step(self, step: int) -> None:
-        if self._annotations:
-            self._annotations.next_step(step)
-
-    def enter_range(self, name: str) -> None:
-        if self._annotations:
-            self._annotations.enter(name)
-
-    def exit_range(self, name: str) -> None:
-        if self._annotations:
-            self._annotations.exit(name)
 
     def stop(self) -> None:
         emitter, self._emitter = self._emitter, None

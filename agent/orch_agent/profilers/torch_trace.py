@@ -12,8 +12,8 @@ from typing import Any, Callable
 from orch_agent import torch_state
 from orch_agent.plan import Plan
 from orch_agent.profilers import exclusive
-from orch_agent.profilers.annotations import Annotations
-from orch_agent.profilers.base import Profiler, Refused
+from orch_agent.profilers.annotations import Annotated, Annotations
+from orch_agent.profilers.base import Refused
 from orch_agent.scratch import free_bytes
 
 # Writing a trace has taken up to 1.4 times as long as stopping it, and 330 to 700 bytes an event.
@@ -21,7 +21,7 @@ _EXPORT_PER_STOP = 1.5
 _BYTES_PER_EVENT = 700
 
 
-class TorchTrace(Profiler):
+class TorchTrace(Annotated):
     """Kineto cannot count events while it runs, so one step is traced and dropped to measure."""
 
     def __init__(self, plan: Plan, on_forward: Callable[[], None]) -> None:
@@ -31,7 +31,6 @@ class TorchTrace(Profiler):
         self._plan = plan
         self._on_forward = on_forward
         self._prepared: Any = None
-        self._annotations: Annotations | None = None
         self._in_window = False
         self._result: Any = None
         self.tear_down_cupti = True
@@ -60,18 +59,6 @@ class TorchTrace(Profiler):
         self._start()
         self._in_window = True
         self.next_step(step)
-
-    def next_step(self, step: int) -> None:
-        if self._annotations:
-            self._annotations.next_step(step)
-
-    def enter_range(self, name: str) -> None:
-        if self._annotations:
-            self._annotations.enter(name)
-
-    def exit_range(self, name: str) -> None:
-        if self._annotations:
-            self._annotations.exit(name)
 
     def stop(self) -> None:
         if self._prepared is not None:
@@ -104,6 +91,8 @@ class TorchTrace(Profiler):
             with_flops=self._plan.flops,
             with_modules=self._plan.modules,
         )
+        # Only schedules use it, and its cycles would keep each trace until a full collection.
+        getattr(profile, "action_map", {}).clear()
         with exclusive.claim(self._torch):
             profile.prepare_trace()
         self._prepared = profile

@@ -20,6 +20,9 @@ class LocalSessions:
     def reload(self, manifest: Manifest) -> Manifest:
         return self._archive.reload(manifest)
 
+    def is_abandoned(self, manifest: Manifest) -> bool:
+        return not self._is_held(manifest) and not self.reload(manifest).is_final
+
     def search(
         self,
         job: str | None,
@@ -58,9 +61,12 @@ class LocalSessions:
         self._refuse_if_running(manifest)
         self._archive.delete(manifest)
 
-    def _refuse_if_running(self, manifest: Manifest) -> None:
+    def _is_held(self, manifest: Manifest) -> bool:
         held = [] if manifest.is_final else leases.held(self._archive.store)
-        if any(lease.session_id == manifest.id and not lease.has_expired for lease in held):
+        return any(lease.session_id == manifest.id and not lease.has_expired for lease in held)
+
+    def _refuse_if_running(self, manifest: Manifest) -> None:
+        if self._is_held(manifest):
             raise InputError(
                 f"Session {manifest.id} is still {manifest.state}. Wait, or cancel it."
             )

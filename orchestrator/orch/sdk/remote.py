@@ -25,6 +25,10 @@ class RemoteSessions:
     def reload(self, manifest: Manifest) -> Manifest:
         return self.find(manifest.id)
 
+    def is_abandoned(self, manifest: Manifest) -> bool:
+        """A controller finishes whatever it finds abandoned in its store."""
+        return False
+
     def search(
         self,
         job: str | None,

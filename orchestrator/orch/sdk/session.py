@@ -181,6 +181,10 @@ class Session:
                 self._manifest = self._sessions.reload(self._manifest)
             return progress
         if not self._manifest.is_final:
+            if wait_s and self._sessions.is_abandoned(self._manifest):
+                raise OrchError(
+                    f"The controller of session {self.id} has died. `orch merge` finishes it."
+                )
             time.sleep(wait_s)
             self._manifest = self._sessions.reload(self._manifest)
         return Progress(id=self.id, status=self._manifest.state, detail=self.reason)

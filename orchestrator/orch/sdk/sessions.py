@@ -12,6 +12,9 @@ class Sessions(Protocol):
 
     def reload(self, manifest: Manifest) -> Manifest: ...
 
+    def is_abandoned(self, manifest: Manifest) -> bool:
+        """It is not over, and no controller is left to finish it."""
+
     def search(
         self,
         job: str | None,
