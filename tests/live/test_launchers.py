@@ -56,9 +56,9 @@ def test_mp_spawn_with_gradient_accumulation(tmp_path, client):
 
 
 def test_torchrun_with_two_compiled_optimizers_and_a_compiled_model(tmp_path, client):
-    with LiveJob(tmp_path, "--variant", "two", "--compile") as job:
+    with LiveJob(tmp_path, "--variant", "two", "--compile", env={"TORCH_LOGS": "dynamo"}) as job:
         job.wait_for_steps(16)
-        before = [job.state(rank) for rank in job.ranks]
+        compiled = job.log.read_text().count("start tracing")
         assert sorted(found(job).values()) == [0, 1]
 
         session = client.profile(job.name, steps=STEPS, modules=True, samplers="torch,cprofile")
@@ -66,8 +66,7 @@ def test_torchrun_with_two_compiled_optimizers_and_a_compiled_model(tmp_path, cl
         for events in events_by_rank(session):
             assert per_step(events, "aten::mse_loss_backward") == [2] * STEPS
         job.assert_unharmed()
-        assert all(compiled > 0 for _, compiled in before)
-        assert [job.state(rank) for rank in job.ranks] == before
+        assert job.log.read_text().count("start tracing") == compiled > 0
         assert "global hooks" not in job.log.read_text()
 
 
