@@ -66,6 +66,7 @@ def test_a_short_torchrun_job_is_stored_by_rank_from_its_start():
     assert any("stacks-process-PID" in warning for warning in summary["warnings"])
     first, second = orch_json("stacks", "latest", "--per-rank")["tables"]
     assert 0 < time_ms(first, "read_vocabulary") < time_ms(second, "read_vocabulary")
+    assert orch_json("stacks", stored_at(done.stderr), "--per-rank")["tables"] == [first, second]
 
 
 def test_a_long_job_goes_on_after_its_start_is_stored(tmp_path):

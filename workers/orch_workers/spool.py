@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +17,7 @@ from orch_storage.manifest import Artifact, NodeOutcome
 from orch_storage.store import Store
 
 _DESTINATION = "destination.json"
+_UPLOADS_AT_ONCE = 8
 
 
 class Destination(Struct):
@@ -77,10 +79,16 @@ class Spool:
     def upload(self, pattern: str = "*/[!.]*") -> None:
         """The outcome goes last: once it is in the store, so is all that it lists."""
         store = Store(self.destination.store_url)
-        for path in sorted(self.folder.glob(pattern), key=lambda p: p.name == layout.NODE_OUTCOME):
+
+        def send(path: Path) -> None:
             if (key := self._key(path)) not in self._uploaded:
                 store.upload(f"{self.destination.prefix}/{key}", path)
                 self._uploaded.add(key)
+
+        paths = sorted(self.folder.glob(pattern))
+        with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as pool:
+            list(pool.map(send, (path for path in paths if path.name != layout.NODE_OUTCOME)))
+            list(pool.map(send, (path for path in paths if path.name == layout.NODE_OUTCOME)))
 
     def close(self) -> None:
         if self._lock >= 0:

@@ -1,7 +1,8 @@
 """The way into orch from Python."""
 
+import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from os import PathLike, fspath
 from pathlib import Path
@@ -76,11 +77,8 @@ class Client:
     ) -> Session:
         """Runs a session to its end. Raises OrchError if it fails; Ctrl-C cancels it."""
         session = self.submit(job, **options)
-        try:
+        with _cancelled_by_ctrl_c(session):
             session.wait(on_progress=on_progress)
-        except KeyboardInterrupt:
-            session.cancel()
-            raise
         if session.status in ("failed", "cancelled"):
             raise OrchError(f"Session {session.id} {session.status}. {session.reason}")
         return session
@@ -97,7 +95,8 @@ class Client:
             options["duration_s"] = _longest_s(make_spec(job, options))
         session = self.submit(job, **options)
         if not (options.get("start_time") or options.get("start_step")):
-            session._wait_until(lambda progress: progress.has_begun)
+            with _cancelled_by_ctrl_c(session):
+                session._wait_until(lambda progress: progress.has_begun)
         if detach:
             self._connection.detach(session.id)
         return session
@@ -240,3 +239,12 @@ def _longest_s(spec: SessionSpec) -> float:
         return MAX_TRACED_S
     point_s = (spec.interval_s or 1) * spec.samples_per_point
     return min(_LONGEST_OPEN_METRICS_S, MAX_POINTS * point_s)
+
+
+@contextlib.contextmanager
+def _cancelled_by_ctrl_c(session: Session) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        session.cancel()
+        raise
