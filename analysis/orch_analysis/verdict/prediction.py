@@ -56,7 +56,7 @@ def _cpu_bound_ms(view: Comparison, removed: Floats) -> float:
     left_ms = np.maximum(total(view.net - removed, WORK), 0)
     saved_ms = np.nan_to_num(view.cpu - left_ms).clip(0, removed.sum(axis=2)).mean(axis=1)
     demand_ms: dict[str | None, float] = defaultdict(float)
-    for digest, own_ms in zip(view.digests, saved_ms, strict=True):
+    for digest, own_ms in zip(view.digests, saved_ms.tolist(), strict=True):
         if digest.process and digest.process.cpu_pct:
             demand_ms[digest.node] += digest.process.cpu_pct / 100 * view.step_ms - own_ms
     nodes = view.job.nodes.values()
