@@ -78,6 +78,13 @@ class Comparison:
         return not self.on_gpu and bool(np.isnan(self.core_wait).any())
 
     @property
+    def history_ms(self) -> Floats:
+        """The job's step time in successive stretches before the capture."""
+        histories = [digest.history_ms for digest in self.digests if digest.history_ms] or [[]]
+        count = min(map(len, histories))
+        return np.asarray(np.median([own[len(own) - count :] for own in histories], axis=0))
+
+    @property
     def everyone(self) -> list[int]:
         return list(range(len(self.digests)))
 

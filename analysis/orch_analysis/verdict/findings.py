@@ -76,8 +76,8 @@ def _priced(view: Comparison, suspects: Sequence[Suspect]) -> Iterator[Finding]:
     if not suspects:
         return
     replay = Replay(view)
-    predictor = Predictor(view, replay)
     everything = np.sum([suspect.excess.ms for suspect in suspects], axis=0)
+    predictor = Predictor(view, replay, everything)
     ideal_ms = predictor.replayed_ms(everything)
     for suspect in suspects:
         excess = suspect.excess

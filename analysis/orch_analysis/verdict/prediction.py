@@ -8,9 +8,9 @@ from orch_analysis.spans import Floats
 from orch_analysis.verdict.comparison import WORK, Comparison, total
 from orch_analysis.verdict.replay import Replay
 
-# Tracing slows operators by about this much at most, so a job that ran faster still than its
-# profiled work allows was doing something else.
-_TRACING_SLOWDOWN = 1.12
+# Tracing and sampling can account for this share of the healthy work's time. A job that once ran
+# faster still did not have the fault then.
+_MAX_PROFILER_SHARE = 0.25
 
 
 class Predictor:
@@ -20,13 +20,18 @@ class Predictor:
     A trace alone does not tell what its profiler cost, so there that cost stays in.
     """
 
-    def __init__(self, view: Comparison, replay: Replay) -> None:
+    def __init__(self, view: Comparison, replay: Replay, faults: Floats) -> None:
         self._view, self._replay = view, replay
         nothing = 0 * view.time
         profiled_ms = replay.step_ms(nothing)
         has_core_waits = bool((view.net < view.time).any())
         calm_ms = self.calm_ms(nothing) if has_core_waits else profiled_ms
-        self.unprofiled_ms = min(_unprofiled_ms(view, calm_ms), profiled_ms)
+        self.unprofiled_ms = profiled_ms
+        if len(history := view.history_ms):
+            # The quicker stretches, since orch's own start-up slows the latest.
+            alike = history[history >= calm_ms - _MAX_PROFILER_SHARE * self.calm_ms(faults)]
+            usual_ms = np.quantile(alike, 0.25) if len(alike) else np.median(history[-3:])
+            self.unprofiled_ms = min(float(usual_ms), profiled_ms)
         self._crowding = 1.0
         if profiled_ms > calm_ms:
             self._crowding = max(self.unprofiled_ms - calm_ms, 0) / (profiled_ms - calm_ms)
@@ -47,7 +52,8 @@ class Predictor:
 
     def bounded_ms(self, replayed_ms: float, removed: Floats) -> float:
         """A rank that stops sleeping may only take cores from its peers."""
-        return min(max(replayed_ms, _cpu_bound_ms(self._view, removed)), self.unprofiled_ms)
+        least_ms = _cpu_bound_ms(self._view, removed) * (1 - _MAX_PROFILER_SHARE)
+        return min(max(replayed_ms, least_ms), self.unprofiled_ms)
 
 
 def _cpu_bound_ms(view: Comparison, removed: Floats) -> float:
@@ -61,14 +67,3 @@ def _cpu_bound_ms(view: Comparison, removed: Floats) -> float:
             demand_ms[digest.node] += digest.process.cpu_pct / 100 * view.step_ms - own_ms
     nodes = view.job.nodes.values()
     return max((demand_ms[n.node] / n.cpu_count for n in nodes if n.cpu_count), default=0.0)
-
-
-def _unprofiled_ms(view: Comparison, calm_ms: float) -> float:
-    """The quicker stretches of the job's history, since orch's own start-up slows the latest."""
-    histories = [digest.history_ms for digest in view.digests if digest.history_ms]
-    if not histories:
-        return np.inf
-    count = min(map(len, histories))
-    stretches = np.median([history[-count:] for history in histories], axis=0)
-    alike = stretches[stretches >= calm_ms / _TRACING_SLOWDOWN]
-    return float(np.quantile(alike, 0.25) if len(alike) else np.median(stretches[-3:]))

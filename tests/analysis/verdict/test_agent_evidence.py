@@ -1,5 +1,6 @@
 """Causes that only a live session can show, on simulated sessions."""
 
+import msgspec
 import pytest
 
 from orch_analysis.metrics import NodeDigest, NodeSummary, ProcessSummary
@@ -11,15 +12,18 @@ HOG = BusyProcess(pid=77, name="backup", cpu_cores=0.5, owner="other")
 DOUBLED = {"data": 2, "forward": 10, "backward": 20, "optimizer": 8}
 
 
+def node_with(cores, busiest=()):
+    node = NodeSummary(
+        node="host", cpu_count=cores, duration_s=1, metrics={}, gpus=[], busiest=list(busiest)
+    )
+    return NodeDigest(summary=node, start_ns=0, end_ns=1, system=None, gpus={})
+
+
 @pytest.fixture
 def findings(tmp_path):
     def diagnose(ranks, extra, cores=8, busiest=(), **options):
         folders = write_session(tmp_path, ranks, data_parallel(ranks, extra), 12, **options)
-        node = NodeSummary(
-            node="host", cpu_count=cores, duration_s=1, metrics={}, gpus=[], busiest=list(busiest)
-        )
-        nodes = [NodeDigest(summary=node, start_ns=0, end_ns=1, system=None, gpus={})]
-        return merge(list(map(reduce_rank, folders)), nodes).findings
+        return merge(list(map(reduce_rank, folders)), [node_with(cores, busiest)]).findings
 
     return diagnose
 
@@ -73,3 +77,17 @@ def test_a_background_thread_that_holds_the_interpreter(tmp_path, process_pct, c
     for digest, pct in zip(digests, (50, process_pct), strict=True):
         digest.process = ProcessSummary(cpu_pct=pct, runqueue_wait_pct=0, rss_bytes=1)
     assert verdict(merge(digests).findings)[0] == (cause, [1])
+
+
+@pytest.mark.parametrize(
+    ("history_ms", "cores", "predicted_ms"),
+    [([], 8, 41.5), ([41, 76.5, 76.5, 120], 8, 36.5), ([], 1, 2 * 0.4 * 81.5 * 0.75)],
+)
+def test_a_prediction_heeds_the_history_and_the_cores(tmp_path, history_ms, cores, predicted_ms):
+    program = data_parallel(2, lambda rank, step: {"data": 40 * rank})
+    digests = list(map(reduce_rank, write_session(tmp_path, 2, program)))
+    for digest in digests:
+        digest.history_ms = history_ms
+        digest.process = ProcessSummary(cpu_pct=40, runqueue_wait_pct=0, rss_bytes=1)
+    (finding,) = msgspec.to_builtins(merge(digests, [node_with(cores)]).findings)
+    assert finding["predicted_step_ms"] == pytest.approx(predicted_ms, abs=0.5)

@@ -28,7 +28,9 @@ def find_alike(view: Comparison) -> Suspect | None:
 
 def _is_input_bound(view: Comparison) -> bool:
     stalls_ms = usual_mean(view.net[:, :, Phase.DATA_LOADING])
-    least_ms = max(INPUT_BOUND_SHARE * view.step_ms, 0 if view.on_gpu else 2 * MIN_HOST_MS)
+    # Samplers stretch the rest of a step on a crowded node, and a stall not at all.
+    step_ms = np.median(np.append(view.history_ms[-4:], view.step_ms)).clip(max=view.step_ms)
+    least_ms = max(INPUT_BOUND_SHARE * step_ms, 0 if view.on_gpu else 2 * MIN_HOST_MS)
     return bool(np.median(stalls_ms) >= least_ms and np.quantile(stalls_ms, 0.1) >= least_ms / 2)
 
 

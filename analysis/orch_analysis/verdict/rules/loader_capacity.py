@@ -24,9 +24,9 @@ def find(view: Comparison) -> list[Finding]:
     busy = np.array(list(map(_busy_share, view.digests)))
     if busy.max() < MIN_BUSY_SHARE or not (replay := Replay(view)).is_exact:
         return []
-    predictor = Predictor(view, replay)
-    now_ms, needed_ms = predictor.unprofiled_ms, busy * view.step_ms
     stalls = only(view.time, [Phase.DATA_LOADING])
+    predictor = Predictor(view, replay, stalls)
+    now_ms, needed_ms = predictor.unprofiled_ms, busy * view.step_ms
     fixed_ms = predictor.bounded_ms(predictor.calm_ms(stalls), stalls)
     if needed_ms.max() < MIN_PACE_SHARE * now_ms or fixed_ms > (1 - MIN_GAIN_SHARE) * now_ms:
         return []
