@@ -27,7 +27,7 @@ def read(tmp_path, content):
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         CLEAN.rstrip().encode(),
         f"# a note\n\n{CLEAN}  \n".replace(" 3", "\t3.0 ").encode(),
     ],
