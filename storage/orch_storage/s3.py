@@ -1,5 +1,7 @@
 """What is particular to S3. Credentials and the endpoint come from the standard AWS settings."""
 
+import functools
+import os
 from typing import Any
 
 from orch_storage.errors import StoreError
@@ -15,7 +17,22 @@ _CONFIG: dict[str, Any] = {
     "request_checksum_calculation": "when_required",
     "response_checksum_validation": "when_required",
 }
-FILESYSTEM_OPTIONS = {"use_listings_cache": False, "config_kwargs": _CONFIG}
+
+
+def filesystem() -> Any:
+    """fsspec's own cache would go on using the first endpoint and keys that it saw."""
+    settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    return _filesystem(os.getpid(), settings)
+
+
+@functools.lru_cache(maxsize=4)
+def _filesystem(pid: int, settings: frozenset[tuple[str, str]]) -> Any:
+    """The arguments only key the cache. s3fs hangs if a forked child uses its parent's."""
+    import fsspec
+
+    return fsspec.filesystem(
+        "s3", skip_instance_cache=True, use_listings_cache=False, config_kwargs=_CONFIG
+    )
 
 
 def create_bucket(bucket: str) -> None:

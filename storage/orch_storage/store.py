@@ -25,9 +25,10 @@ class Store:
         with self._explained("open"):
             if self._is_local:
                 self._fs, self._root = fsspec.filesystem("file"), self.url
+            elif self._is_s3:
+                self._fs, self._root = s3.filesystem(), self.url.partition("://")[2]
             else:
-                options = s3.FILESYSTEM_OPTIONS if self._is_s3 else {}
-                self._fs, root = fsspec.core.url_to_fs(self.url, **options)
+                self._fs, root = fsspec.core.url_to_fs(self.url)
                 self._root = root.rstrip("/")
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -49,6 +49,15 @@ def test_a_bucket_is_made_on_ones_own_server_and_links_carry_a_content_type(s3):
     )
 
 
+def test_a_store_follows_the_aws_settings_of_its_time(s3, monkeypatch):
+    url = s3.new_store()
+    Store(url).check()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "not a url")
+
+    with pytest.raises(StoreError, match="not a url"):
+        Store(url).check()
+
+
 def test_a_folder_that_cannot_be_written_is_explained(tmp_path):
     (tmp_path / "file").touch()
 
