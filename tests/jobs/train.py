@@ -157,6 +157,13 @@ def train(args):
                 print(trainer.step(batch).item().hex(), file=losses)
 
 
+def join_group():
+    """Under a prefix, or after a restart gloo may read its dead peer's address from the store."""
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+
+
 def spawned(rank, args):
     dist.init_process_group("gloo", f"file://{args.out}/store", rank=rank, world_size=args.spawn)
     train(args)
@@ -176,5 +183,5 @@ if __name__ == "__main__":
     if arguments.spawn:
         torch.multiprocessing.spawn(spawned, (arguments,), arguments.spawn)
     elif "RANK" in os.environ:
-        dist.init_process_group("gloo")
+        join_group()
     train(arguments)

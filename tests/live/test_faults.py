@@ -1,6 +1,7 @@
 """Something breaks in mid-session. The job trains on, and every missing piece has a reason."""
 
 import os
+import re
 import signal
 import subprocess
 
@@ -175,7 +176,7 @@ def test_a_rank_exits_and_torchrun_restarts_the_job(tmp_path, client):
         job.trigger("exit", 1)
 
         assert session.wait(DEADLINE_S).status == "partial"
-        assert all("the process exited" in reason for reason in reasons(session))
+        assert all(re.search("the (process|rank) exited", reason) for reason in reasons(session))
         assert "rank-00001/stacks.json.gz" in session.files
 
         def has_restarted():

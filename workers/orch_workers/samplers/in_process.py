@@ -19,6 +19,7 @@ NO_AGENT = "the job has no agent"
 NO_STEPS = "the rank made no steps"
 
 _POLL_S = 0.25
+_EXIT_GRACE_S = 2
 # The receipt needs a few steps after the capture, but the verdict cannot wait long for them.
 _STEPS_AFTER = 4
 _LONGEST_WAIT_AFTER_S = 5
@@ -181,5 +182,15 @@ class RankCapture:
         try:
             yield
         except AgentError as error:
-            gone = not self._target.process.is_running()
-            self.problem = self.problem or ("the process exited" if gone else str(error))
+            if self.problem is None:
+                self.problem = "the process exited" if self._has_exited(error) else str(error)
+
+    def _has_exited(self, error: AgentError) -> bool:
+        """A process's sockets close a moment before it is gone."""
+        is_closed = isinstance(error.__cause__, ConnectionError)
+        deadline_s = time.monotonic() + (_EXIT_GRACE_S if is_closed else 0)
+        while self._target.process.is_running():
+            if time.monotonic() >= deadline_s:
+                return False
+            time.sleep(0.05)
+        return True
