@@ -1,5 +1,6 @@
 """What is particular to S3. Credentials and the endpoint come from the standard AWS settings."""
 
+import contextlib
 import functools
 import os
 from typing import Any
@@ -40,7 +41,9 @@ def create_bucket(bucket: str) -> None:
     client = _client()
     if client.meta.endpoint_url.endswith((".amazonaws.com", ".amazonaws.com.cn")):
         raise StoreError(f"The bucket {bucket!r} does not exist. Create it, or fix ORCH_STORE.")
-    client.create_bucket(Bucket=bucket)
+    # Several processes may find it missing at once.
+    with contextlib.suppress(client.exceptions.BucketAlreadyOwnedByYou):
+        client.create_bucket(Bucket=bucket)
 
 
 def presign(bucket: str, key: str, expires_s: int) -> str:

@@ -76,6 +76,8 @@ def _ancestors(process: Process, candidates: dict[int, Process]) -> list[Process
 
 def _not_a_rank(ancestor: Process, child: Process) -> Process | None:
     """Both are ranks where, as in Lightning, rank 0 starts the others."""
+    if _is_another_job(ancestor, child):
+        return None
     if child.is_in_group:
         if not ancestor.is_in_group:
             return ancestor
@@ -83,9 +85,20 @@ def _not_a_rank(ancestor: Process, child: Process) -> Process | None:
         return child if _identity(child) == _identity(ancestor) else None
     if ancestor.is_training:
         return child
-    has_own_place = _identity(child) != _identity(ancestor)
+    has_own_place = (child.place[0], _identity(child)) != (ancestor.place[0], _identity(ancestor))
     is_wrapper = (child.has_torch or child.has_agent) and not ancestor.has_torch
     return ancestor if child.is_training or has_own_place or is_wrapper else child
+
+
+def _is_another_job(ancestor: Process, child: Process) -> bool:
+    """A notebook or a sweep that has imported torch must not hide the jobs that it starts."""
+    job = child.environment.get("ORCH_JOB")
+    if job or ancestor.environment.get("ORCH_JOB"):
+        return bool(job) and job != ancestor.environment.get("ORCH_JOB")
+    script = child.script or ""
+    is_users_script = script.endswith(".py") and "-packages/" not in script
+    is_idle = not ancestor.is_training and ancestor.place[0] is None
+    return is_idle and is_users_script and child.has_torch and script != ancestor.script
 
 
 def _without_bystanders(processes: list[Process]) -> list[Process]:
