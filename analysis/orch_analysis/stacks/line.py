@@ -47,12 +47,14 @@ def name_line(
     labels: Collection[str] | None = None,
     activity_name: str | None = None,
     loading: bool = False,
+    waited_ms: float = 0,
 ) -> Line | None:
     """The user's line with the most excess over the peers, or with no peers the most time.
 
     `labels` chooses samples by when they fell, which blurs by a sampling period at each edge.
     `activity_name` chooses them by their frames, which is exact. `loading` looks in the loader
-    workers, and then at the training thread's calls to its loader.
+    workers, and then at the training thread's calls to its loader. `waited_ms` is how much longer
+    than their peers the culprits wait for collectives in a step.
     """
     if loading:
         return (
@@ -60,7 +62,7 @@ def name_line(
             or _compare(culprits, peers, "rank", None, "data_loading")
             or _compare(culprits, peers, "rank", labels, "python")
         )
-    return _compare(culprits, peers, "rank", labels, activity_name)
+    return _compare(culprits, peers, "rank", labels, activity_name, waited_ms)
 
 
 def _compare(
@@ -69,6 +71,7 @@ def _compare(
     role: Role,
     labels: Collection[str] | None,
     activity_name: str | None,
+    waited_ms: float = 0,
 ) -> Line | None:
     by_step = all(pick.digest.steps for pick in (*culprits, *peers))
     slow, healthy = (
@@ -77,6 +80,8 @@ def _compare(
     )
     code = UserCode(stack for pick in (*culprits, *peers) for stack in _all_stacks(pick.digest))
     excess = _excess(slow, healthy, code)
+    if by_step and waited_ms > 0 and (call := _backward_call(slow, code)):
+        excess[call] -= waited_ms * 1e6
     by_function: dict[Frame, float] = defaultdict(float)
     for line, time_ns in excess.items():
         by_function[line._replace(line=None)] += time_ns
@@ -97,6 +102,16 @@ def _compare(
         samples=round(samples),
         leaf=_busiest_leaf(slow, line, code),
     )
+
+
+def _backward_call(slow: list[_Selected], code: UserCode) -> Frame | None:
+    """DDP waits for its peers on this line, where samples cannot tell waiting from work."""
+    calls: Counter[Frame] = Counter()
+    for selected in slow:
+        for stack, time_ns in selected.weights.items():
+            if stack[-1].location.endswith(" in _engine_run_backward"):
+                calls[_line_of(stack, code)] += time_ns
+    return max(calls, key=calls.__getitem__, default=None)
 
 
 def _all_stacks(digest: StackDigest) -> list[Stack]:

@@ -140,7 +140,9 @@ def sampled_line(view: Comparison, excess: Excess) -> Line | None:
     if phase == Phase.GC:
         # Samples blur at the edges of a short pause, so subtract peers where there are any.
         return name_line(culprits, peers, labels=None if peers else [phase.label])
-    return name_line(culprits, peers, activity_name=phase.label) or (
+    waits = view.time[:, :, Phase.COMMUNICATION]
+    waited_ms = float(waits[excess.slow].mean() - waits[~excess.slow].mean()) if peers else 0
+    return name_line(culprits, peers, activity_name=phase.label, waited_ms=waited_ms) or (
         name_line(culprits, peers) if peers else None
     )
 
