@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 import orch
+from orch_workers.discovery import find_ranks
 from tests.support.live import JOBS
 from tests.support.processes import ORCH, end_tree, is_alive, wait_for
 
@@ -112,4 +113,9 @@ class LightJob:
             found = (job for job in client.jobs() if job.name == self.name)
             return next((j for j in found if len(j.ranks) == self.size and j.step_ms), None)
 
+        def agents():
+            return sum(p.has_agent for p in find_ranks("test") if self.name in p.names)
+
+        # A rank is listed as soon as it starts, which can be well before its first step.
+        wait_for(lambda: agents() == self.size, "every rank's agent")
         return wait_for(whole, "the job's ranks")

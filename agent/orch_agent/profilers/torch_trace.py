@@ -36,7 +36,7 @@ class TorchTrace(Annotated):
         self.tear_down_cupti = True
 
     def lead_in(self) -> None:
-        self._prepare()
+        self._prepare(needs_events=True)
         self._start()
 
     def warm_up(self) -> None:
@@ -53,7 +53,7 @@ class TorchTrace(Annotated):
                 f"one step has {events:,} events and would pause the rank for {pause_s:.2g} s, "
                 f"which is over {self.step_limit[1]}"
             )
-        self._prepare()
+        self._prepare(needs_events=self._plan.flops or self._plan.stacks)
 
     def start(self, step: int) -> None:
         self._start()
@@ -81,7 +81,10 @@ class TorchTrace(Annotated):
     def release(self) -> None:
         self._result = None
 
-    def _prepare(self) -> None:
+    def _prepare(self, *, needs_events: bool) -> None:
+        config = self._torch._C._profiler._ExperimentalConfig
+        # Where torch has this option, it writes the same trace and stops sooner.
+        is_lean = hasattr(config, "trace_only") and not needs_events
         kinds = self._torch.profiler.ProfilerActivity
         profile = self._torch.profiler.profile(
             activities=[kinds.CPU, kinds.CUDA] if torch_state.uses_cuda() else [kinds.CPU],
@@ -90,6 +93,7 @@ class TorchTrace(Annotated):
             with_stack=self._plan.stacks,
             with_flops=self._plan.flops,
             with_modules=self._plan.modules,
+            experimental_config=config(trace_only=True) if is_lean else None,
         )
         # Only schedules use it, and its cycles would keep each trace until a full collection.
         getattr(profile, "action_map", {}).clear()
