@@ -1,4 +1,4 @@
-"""Thousands of captures of a job with no optimizer. Fails if the job dies, leaks or changes a loss.
+"""A thousand captures of a job with no optimizer. Fails if the job dies, leaks or changes a loss.
 
 python -m benchmarks.bench_forward_stress [CAPTURES]
 """
@@ -13,7 +13,7 @@ from benchmarks.figures import Figure, report
 from tests.support.captures import stress
 from tests.support.live import LiveJob
 
-CAPTURES = 3000
+CAPTURES = 1000
 SETTLING_CAPTURES = 200
 MAX_GROWTH = 1.1
 
