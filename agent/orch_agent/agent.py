@@ -23,7 +23,7 @@ from orch_agent.signal_toggle import SignalToggle
 from orch_agent.steps.forward import ForwardSteps
 from orch_agent.steps.optimizer import OptimizerSteps
 
-_STEPS_KEPT_BEFORE = 64
+_STEPS_KEPT_BEFORE = 256
 
 
 class Agent:

@@ -93,7 +93,9 @@ class SessionSpec(BaseModel):
     flops: bool = False
     modules: bool = False
     per_range: bool = Field(False, description="Also keep a cProfile of each named range.")
-    rate_hz: int = Field(100, ge=1, le=1000, description="py-spy's samples per second.")
+    rate_hz: int | None = Field(
+        None, ge=1, le=1000, description="py-spy's rate. By default 100, or less on a full node."
+    )
     native: bool = Field(False, description="Native frames. py-spy then pauses the rank.")
     gil: bool = Field(False, description="Only samples that hold the GIL.")
     interval_s: float | None = Field(None, ge=0.1, le=3600, description="Between metric samples.")

@@ -19,9 +19,11 @@ from benchmarks.faults.job.faults import Faults
 from benchmarks.faults.job.strategies import STRATEGIES
 from benchmarks.faults.scenario import Scenario
 
-HISTORY_STEPS = 30
-TIMED_STEPS = 12
-ROUNDS = 2
+HISTORY_STEPS, HISTORY_S = 30, 1.5
+# The machine's speed drifts, so the two sides take many short turns. A turn is a whole number of
+# any fault's periods.
+TURN_STEPS = 6
+MIN_ROUNDS, TIMED_S = 6, 2.0
 
 
 class Trainer:
@@ -69,7 +71,7 @@ class Trainer:
         self.faults.switch(first=faulty, others=True)
         # Batches that were prefetched before the switch are still on their way.
         self.run(1 + 3 * self.faults.scenario.loader_workers)
-        return 1e3 * fmean(self.run(TIMED_STEPS))
+        return 1e3 * fmean(self.run(TURN_STEPS))
 
 
 def train_until_asked(trainer: Trainer, folder: Path) -> None:
@@ -91,14 +93,17 @@ def train(scenario: Scenario, rank: int, folder: Path) -> None:
         "gloo", f"file://{folder}/rendezvous", rank=rank, world_size=scenario.world_size
     )
     trainer = Trainer(scenario, rank)
-    with trainer.faults.prepared(trainer.healthy_step_s()):
+    step_s = trainer.healthy_step_s()
+    with trainer.faults.prepared(step_s):
         trainer.faults.switch(first=True, others=True)
-        trainer.run(HISTORY_STEPS + 3 * scenario.loader_workers)
+        trainer.run(max(HISTORY_STEPS, round(HISTORY_S / step_s)))
         (folder / "ready").touch()
         train_until_asked(trainer, folder)
-        times = [[trainer.timed_ms(faulty=on) for on in (True, False)] for _ in range(ROUNDS)]
+        rounds = max(MIN_ROUNDS, round(TIMED_S / TURN_STEPS / step_s))
+        times = [[trainer.timed_ms(faulty=on) for on in (True, False)] for _ in range(rounds)]
     if rank == 0:
         faulty_ms, fixed_ms = map(fmean, zip(*times, strict=True))
-        (folder / "draft").write_text(json.dumps({"faulty_ms": faulty_ms, "fixed_ms": fixed_ms}))
+        measured = {"faulty_ms": faulty_ms, "fixed_ms": fixed_ms, "rounds_ms": times}
+        (folder / "draft").write_text(json.dumps(measured))
         (folder / "draft").rename(folder / "measured.json")
     dist.barrier()

@@ -9,12 +9,11 @@ from orch_storage.spec import SessionSpec
 from orch_workers.agent_link import AgentStatus
 from orch_workers.task import StepWindow
 
-DEFAULT_DURATION_S = 3
 PATIENCE_S = 10
 
 # Enough steps to tell a fault from noise, and enough time for py-spy to see where it is.
-_DEFAULT_WINDOW_S = 2
-_FEWEST_STEPS, _MOST_STEPS = 5, 50
+DEFAULT_DURATION_S = 3
+_FEWEST_STEPS, _MOST_STEPS = 5, 100
 _LONGEST_DEFAULT_S = 60
 
 
@@ -67,5 +66,5 @@ def plan_window(
 
 
 def _default_steps(step_s: float) -> int:
-    steps = min(max(round(_DEFAULT_WINDOW_S / step_s), _FEWEST_STEPS), _MOST_STEPS)
+    steps = min(max(round(DEFAULT_DURATION_S / step_s), _FEWEST_STEPS), _MOST_STEPS)
     return max(2, min(steps, int(_LONGEST_DEFAULT_S / step_s)))

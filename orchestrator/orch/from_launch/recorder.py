@@ -34,9 +34,8 @@ _NICENESS = 5
 
 def main(request: Request) -> str | None:
     """Returns what to tell the user."""
-    rate = {"rate_hz": request.rate_hz} if request.rate_hz else {}
-    spec = SessionSpec.model_validate(
-        {"job": request.job, "duration_s": request.duration_s, "interval_s": 0.1} | rate
+    spec = SessionSpec(
+        job=request.job, duration_s=request.duration_s, interval_s=0.1, rate_hz=request.rate_hz
     )
     store_url = load_settings(store=request.store).store_url
     pyspy.executable()

@@ -21,8 +21,10 @@ from orch_workers.discovery.process import LOADER_WORKER, is_python
 from orch_workers.samplers.base import OK, Site, Target, failed, partial, skipped
 from orch_workers.spool import whole_file
 
-# A rank's loader workers all do the same work, so a few, sampled less often, stand for the
-# rest. Each py-spy costs about a tenth of a core at 100 Hz.
+# A sample takes py-spy about a millisecond, so this holds it to a twentieth of the node.
+_SAMPLES_PER_CORE_S = 50
+_LOWEST_RATE_HZ, _HIGHEST_RATE_HZ = 20, 100
+# A rank's loader workers all do the same work, so a few, sampled less often, stand for the rest.
 _MAX_LOADERS_AT_ONCE = 2
 _LOADER_RATE_DIVISOR = 4
 _MAX_LOADERS = 32
@@ -40,6 +42,12 @@ def executable() -> str:
     return found
 
 
+def default_rate_hz(ranks: int, cores: int | None) -> int:
+    """Lower on a crowded node, where every sample is time taken from a rank."""
+    affordable = _SAMPLES_PER_CORE_S * (cores or 1) // max(ranks, 1)
+    return min(max(affordable, _LOWEST_RATE_HZ), _HIGHEST_RATE_HZ)
+
+
 def explain(output: str) -> str:
     if "ermission" in output or "not permitted" in output:
         return "py-spy may not read the process: run orch as root, or give it SYS_PTRACE"
@@ -54,7 +62,9 @@ class Spy:
         # chrometrace alone has times, but it fills the gaps between GIL-only samples.
         form, suffix = ("raw", "txt") if spec.gil else ("chrometrace", "json")
         stem = "stacks" if role == "rank" else f"stacks-loader-{pid}"
-        rate_hz = spec.rate_hz if role == "rank" else max(1, spec.rate_hz // _LOADER_RATE_DIVISOR)
+        rate_hz = spec.rate_hz or _HIGHEST_RATE_HZ
+        if role == "loader":
+            rate_hz = max(1, rate_hz // _LOADER_RATE_DIVISOR)
         self.file = StackFile(
             name=f"{stem}.{suffix}.gz", role=role, pid=pid, origin_ns=0, rate_hz=rate_hz
         )
@@ -132,6 +142,8 @@ def _dies_with_us() -> list[str]:
 class PySpySampler:
     def __init__(self, site: Site) -> None:
         self._site = site
+        rate_hz = site.spec.rate_hz or default_rate_hz(len(site.targets), site.record.cpu_count)
+        self._spec = site.spec.model_copy(update={"rate_hz": rate_hz})
         self._spies: dict[int, dict[int, Spy]] = {rank: {} for rank in site.targets}
         self._stopping = threading.Event()
         self._launching = threading.Lock()
@@ -196,7 +208,7 @@ class PySpySampler:
 
     def _launch(self, target: Target, spies: dict[int, Spy]) -> None:
         """Loader workers come and go with each epoch."""
-        spec, pid = self._site.spec, target.process.pid
+        spec, pid = self._spec, target.process.pid
         if not self._launched.is_set() and _runs_python(target):
             spies[pid] = Spy(spec, target.folder, "rank", pid)
         for loader in loader_pids(pid):
