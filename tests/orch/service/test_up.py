@@ -161,10 +161,10 @@ def test_a_schedule_repeats_and_keeps_only_its_own_last_sessions(up, remote, job
         return found
 
     wait_for(lambda: finished() and len(seen) >= 4, "three turns")
+    wait_for(lambda: finished() == {by_hand.id, *sorted(seen)[-2:]}, "old sessions to go")
     assert made["id"] in processes.orch("schedules", env=up.client_env).stdout
     processes.orch("schedules", "--delete", made["id"], env=up.client_env)
 
-    wait_for(lambda: finished() == {by_hand.id, *sorted(seen)[-2:]}, "old sessions to go")
     assert remote.schedules() == []
     with pytest.raises(orch.InputError, match="No schedule"):
         remote.unschedule(made["id"])
