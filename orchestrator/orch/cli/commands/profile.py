@@ -47,7 +47,7 @@ def command(
     flops: Annotated[bool, _switch("--flops", "Trace operators' FLOPs.")] = False,
     modules: Annotated[bool, _switch("--modules", "Trace modules by name.")] = False,
     per_range: Annotated[bool, _switch("--per-range", "A cProfile for each named range.")] = False,
-    rate: Annotated[Number, _value("HZ", "py-spy's rate. Default: 100, less on a full node.")] = None,
+    rate: Annotated[Number, _value("HZ", "py-spy's rate: 100, less on a full node.")] = None,
     native: Annotated[bool, _switch("--native", "Native frames. Slows the job by half.")] = False,
     gil: Annotated[bool, _switch("--gil", "Only py-spy samples that hold the GIL.")] = False,
     interval: Annotated[Text, _value("TIME", "Between metric samples; 0.1s at least.")] = None,
