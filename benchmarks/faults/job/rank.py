@@ -8,6 +8,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
@@ -34,11 +35,15 @@ class Trainer:
         self.optimizer = parts.ProjectedSgd(self.net, self.faults)
         self.batches = self._batches(scenario.loader_workers)
         self.compute_s = 1.0
+        self.doubling_s = 1.0
+        """The time that sequences twice as long add to a step."""
+        self.lengthening = 0.0
 
     def _batches(self, workers: int) -> Iterator[torch.Tensor]:
         samples = parts.Samples(self.faults)
         for batch in torch.utils.data.DataLoader(samples, parts.BATCH, num_workers=workers):
-            if extra := int(batch.shape[1] * self.faults.seconds("lengths") / self.compute_s):
+            lengthening = self.lengthening + self.faults.seconds("lengths") / self.doubling_s
+            if extra := round(batch.shape[1] * lengthening):
                 batch = batch.repeat(1, 2 + extra // batch.shape[1], 1)[:, : batch.shape[1] + extra]
             yield batch
 
@@ -65,7 +70,19 @@ class Trainer:
         step_s = torch.tensor(median(self.run(8)))
         self.compute_s = (time.thread_time() - started) / 8
         dist.broadcast(step_s, 0)
+        if any(fault.kind == "lengths" for fault in self.faults.scenario.faults):
+            self.doubling_s = self._time_doubling()
         return step_s.item()
+
+    def _time_doubling(self) -> float:
+        """Much of a small model's step does not grow with the length, so this is measured."""
+        marks = [time.thread_time()]
+        for lengthening in (1.0, 0.0) * 6:
+            self.lengthening = lengthening
+            self.step()
+            marks.append(time.thread_time())
+        spent = [end - start for start, end in pairwise(marks)]
+        return max(median(spent[::2]) - median(spent[1::2]), self.compute_s / 4)
 
     def timed_ms(self, *, faulty: bool) -> float:
         self.faults.switch(first=faulty, others=True)
