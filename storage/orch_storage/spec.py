@@ -71,39 +71,46 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 class SessionSpec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    job: Name | None = Field(None, description="The job's name.")
-    run: Name | None = Field(None, description="A run's id, where several share the name.")
-    pids: list[int] = Field([], max_length=256, description="Processes, in place of a job.")
-    match: Name | None = Field(None, description="Or a shell pattern for their command lines.")
-    ranks: Annotated[str, BeforeValidator(_ranks_text)] = Field("all", max_length=100_000)
+    job: Name | None = Field(default=None, description="The job's name.")
+    run: Name | None = Field(default=None, description="A run's id, where several share the name.")
+    pids: list[int] = Field(default=[], max_length=256, description="Processes, in place of a job.")
+    match: Name | None = Field(
+        default=None, description="Or a shell pattern for their command lines."
+    )
+    ranks: Annotated[str, BeforeValidator(_ranks_text)] = Field(default="all", max_length=100_000)
     nodes: Annotated[list[Name], BeforeValidator(_names)] = []
 
-    steps: int | None = Field(None, ge=1, le=MAX_STEPS)
-    duration_s: float | None = Field(None, gt=0, le=MAX_DURATION_S)
-    warmup_steps: int = Field(1, ge=1, le=1000)
-    start_step: int | None = Field(None, ge=0)
+    steps: int | None = Field(default=None, ge=1, le=MAX_STEPS)
+    duration_s: float | None = Field(default=None, gt=0, le=MAX_DURATION_S)
+    warmup_steps: int = Field(default=1, ge=1, le=1000)
+    start_step: int | None = Field(default=None, ge=0)
     start_time: AwareDatetime | None = None
 
     samplers: Annotated[list[SamplerName] | None, BeforeValidator(_sampler_names)] = Field(
-        None, min_length=1, description="By default, those that apply."
+        default=None, min_length=1, description="By default, those that apply."
     )
     shapes: bool = False
     stacks: bool = False
     memory: bool = False
     flops: bool = False
     modules: bool = False
-    per_range: bool = Field(False, description="Also keep a cProfile of each named range.")
+    per_range: bool = Field(default=False, description="Also keep a cProfile of each named range.")
     rate_hz: int | None = Field(
-        None, ge=1, le=1000, description="py-spy's rate. By default 100, or less on a full node."
+        default=None,
+        ge=1,
+        le=1000,
+        description="py-spy's rate. By default 100, or less on a full node.",
     )
-    native: bool = Field(False, description="Native frames. py-spy then pauses the rank.")
-    gil: bool = Field(False, description="Only samples that hold the GIL.")
-    interval_s: float | None = Field(None, ge=0.1, le=3600, description="Between metric samples.")
-    samples_per_point: int = Field(1, ge=1, le=100_000)
+    native: bool = Field(default=False, description="Native frames. py-spy then pauses the rank.")
+    gil: bool = Field(default=False, description="Only samples that hold the GIL.")
+    interval_s: float | None = Field(
+        default=None, ge=0.1, le=3600, description="Between metric samples."
+    )
+    samples_per_point: int = Field(default=1, ge=1, le=100_000)
 
-    max_pause_s: float = Field(3, gt=0)
-    max_events: int = Field(500_000, ge=1)
-    max_disk_bytes: int = Field(2 << 30, ge=1, description="For each rank.")
+    max_pause_s: float = Field(default=3, gt=0)
+    max_events: int = Field(default=500_000, ge=1)
+    max_disk_bytes: int = Field(default=2 << 30, ge=1, description="For each rank.")
 
     @property
     def names_processes(self) -> bool:
