@@ -5,6 +5,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import orch
 from benchmarks.faults import scenario
@@ -61,6 +62,8 @@ def main() -> int:
         with tempfile.TemporaryDirectory(prefix="orch-faults-") as scratch:
             results = run_all(options, (options.keep or Path(scratch)).resolve())
     print(f"\n{table(results)}\n")
+    if drifts := [result.measured.drift for result in results if result.measured]:
+        print(f"The jobs' own timings, repeated, have a saving error of {median(drifts):.0%}.")
     missed = missed_targets(results)
     print(f"Missed: {', '.join(missed)}." if missed else "Every target is met.")
     return bool(missed)

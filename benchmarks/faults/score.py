@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Self
 
 import msgspec
@@ -25,6 +25,15 @@ class Measured(Struct):
 
     faulty_ms: float
     fixed_ms: float
+    rounds_ms: list[tuple[float, float]]
+
+    @property
+    def drift(self) -> float:
+        """The saving error of the first half of the rounds, as a prediction of the second."""
+        half = len(self.rounds_ms) // 2
+        earlier_ms = fmean(fixed_ms for _, fixed_ms in self.rounds_ms[:half])
+        faulty_ms, fixed_ms = map(fmean, zip(*self.rounds_ms[half:], strict=True))
+        return abs(earlier_ms - fixed_ms) / (faulty_ms - fixed_ms) if faulty_ms > fixed_ms else 1.0
 
 
 class Result(Struct):
