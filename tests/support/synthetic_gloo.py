@@ -25,14 +25,14 @@ NAMES = {
 
 
 def _rank(rank, steps, program, events):
-    """Yields each meeting and its arrival time, and is sent the time at which it ended."""
+    """Yields each meeting, its arrival time and the step, and is sent when it ended."""
     now = START_US
     for step in range(steps):
         start = now
         for what, value in program(rank, step):
             if what in ("send", "recv", "all_reduce"):
                 members = {"send": (rank, value), "recv": (value, rank)}.get(what, value)
-                end = yield (what == "all_reduce", tuple(members)), now
+                end = yield (what == "all_reduce", tuple(members)), now, step
                 thread = 101 if what == "all_reduce" else 100
                 events.append(event(f"c10d::{what}", now, 10))
                 events.append(
@@ -46,7 +46,7 @@ def _rank(rank, steps, program, events):
         events.append(event(f"ProfilerStep#{step}", start, now - start, "user_annotation"))
 
 
-def simulate(ranks, program, steps=8):
+def simulate(ranks, program, steps=8, transfer_us=lambda step: TRANSFER_US):
     """Each rank's events."""
     events = [[] for _ in range(ranks)]
     running = [_rank(rank, steps, program, events[rank]) for rank in range(ranks)]
@@ -55,13 +55,13 @@ def simulate(ranks, program, steps=8):
     while ready:
         rank, ended = ready.pop()
         try:
-            meeting, arrival = running[rank].send(ended)
+            meeting, arrival, step = running[rank].send(ended)
         except StopIteration:
             continue
         waiting[meeting][rank] = arrival
         if len(waiting[meeting]) == len(meeting[1]):
             arrivals = waiting.pop(meeting)
-            ready += [(member, max(arrivals.values()) + TRANSFER_US) for member in arrivals]
+            ready += [(member, max(arrivals.values()) + transfer_us(step)) for member in arrivals]
     assert not waiting, "the program deadlocks"
     return events
 
@@ -78,10 +78,10 @@ def digests(ranks, program, steps=8, groups=(), skew_us=None):
     return found
 
 
-def write_session(root, ranks, program, steps=8, cpu_ms=41, core_wait_ms=lambda rank: 0):
+def write_session(root, ranks, program, steps=8, cpu_ms=41, core_wait_ms=lambda rank: 0, **options):
     """Ranks' folders as a live session's. `("gc", ms)` in a program is a full collection."""
     folders = []
-    for rank, events in enumerate(simulate(ranks, program, steps)):
+    for rank, events in enumerate(simulate(ranks, program, steps, **options)):
         marks = [e for e in events if e["name"].startswith("ProfilerStep")]
         times_ns = [_unix_ns(e["ts"]) for e in marks] + [
             _unix_ns(marks[-1]["ts"] + marks[-1]["dur"])

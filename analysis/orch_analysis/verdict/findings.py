@@ -6,7 +6,7 @@ import numpy as np
 
 from orch_analysis.across.job import Job
 from orch_analysis.summary import Finding
-from orch_analysis.verdict.comparison import Comparison
+from orch_analysis.verdict.comparison import PASSES, Comparison
 from orch_analysis.verdict.excess import Excess
 from orch_analysis.verdict.prediction import Predictor
 from orch_analysis.verdict.replay import Replay
@@ -65,10 +65,24 @@ def diagnose(job: Job) -> list[Finding]:
 
 
 def _suspects(view: Comparison) -> Iterator[Suspect]:
+    starved: set[int] = set()
     for rule in RULES:
-        if suspect := rule(view):
-            yield suspect
-            view = view.without(suspect.excess.ms)
+        suspect = rule(view)
+        if suspect is None or _may_be_core_speed(view, suspect.excess, starved):
+            continue
+        yield suspect
+        view = view.without(suspect.excess.ms)
+        if suspect.cause == "cpu_contention":
+            starved.update(suspect.excess.culprits)
+
+
+def _may_be_core_speed(view: Comparison, excess: Excess, starved: set[int]) -> bool:
+    """A hog drives all else onto the other cores, so ranks there compute slower than its victim."""
+    if view.on_gpu or not excess.peers or not starved.issuperset(excess.peers):
+        return False
+    own_ms, usual_ms = (view.cpu[side].mean() for side in (excess.culprits, excess.peers))
+    excess_ms = excess.ms[excess.culprits].sum(axis=2).mean()
+    return set(excess.phases) <= set(PASSES) and excess_ms / 2 < own_ms - usual_ms < usual_ms
 
 
 def _priced(view: Comparison, suspects: Sequence[Suspect]) -> Iterator[Finding]:
@@ -78,19 +92,19 @@ def _priced(view: Comparison, suspects: Sequence[Suspect]) -> Iterator[Finding]:
     replay = Replay(view)
     everything = np.sum([suspect.excess.ms for suspect in suspects], axis=0)
     predictor = Predictor(view, replay, everything)
-    ideal_ms = predictor.replayed_ms(everything)
+    ideal_ms = _fixed_ms(view, predictor, suspects)
     for suspect in suspects:
         excess = suspect.excess
-        others = everything - excess.ms
-        fixed_ms = predictor.replayed_ms(excess.ms) if others.any() else ideal_ms
+        others = [other for other in suspects if other is not suspect]
+        fixed_ms = _fixed_ms(view, predictor, [suspect]) if others else ideal_ms
         cost_ms = saving_ms = predictor.unprofiled_ms - fixed_ms
         evidence = list(suspect.evidence)
-        if others.any():
-            cost_ms = max(predictor.replayed_ms(others) - ideal_ms, saving_ms)
+        if others:
+            cost_ms = max(_fixed_ms(view, predictor, others) - ideal_ms, saving_ms)
             evidence += [SECOND_BOTTLENECK] if saving_ms < cost_ms / 2 else []
         if cost_ms < MIN_COST_SHARE * view.step_ms:
             # On crowded cores, the scheduler's whims can hide a real excess from the replay.
-            cost_ms = predictor.calm_ms(others) - predictor.calm_ms(everything)
+            cost_ms = predictor.calm_ms(everything - excess.ms) - predictor.calm_ms(everything)
         if not _matters(view, excess, cost_ms, saving_ms):
             continue
         can_predict = replay.is_exact and (view.job.is_whole or excess.pattern == "alike")
@@ -105,6 +119,13 @@ def _priced(view: Comparison, suspects: Sequence[Suspect]) -> Iterator[Finding]:
             evidence=evidence,
             advice=suspect.advice,
         )
+
+
+def _fixed_ms(view: Comparison, predictor: Predictor, fixed: Sequence[Suspect]) -> float:
+    removed = sum((one.excess.ms for one in fixed if not one.frees_cores), 0 * view.time)
+    if any(one.frees_cores for one in fixed):
+        return predictor.uncontended_ms(removed)
+    return predictor.replayed_ms(removed)
 
 
 def _matters(view: Comparison, excess: Excess, cost_ms: float, saving_ms: float) -> bool:

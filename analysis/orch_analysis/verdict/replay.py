@@ -5,7 +5,7 @@ operation ends as long after its last member arrives as it really did. So time t
 that a second bottleneck would take over, is not counted as saved.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from orch_analysis.verdict.comparison import WORK, Comparison, total
 # A larger job replays fewer steps, and always at least one.
 MAX_OPERATIONS = 100_000
 _BACK_TO_BACK_NS = 50_000
+_BRISK_QUANTILE = 0.15
 _NONE = -1
 _ISSUE, _END, _BLOCK = range(3)
 
@@ -46,20 +47,24 @@ class Replay:
         if self.is_exact:
             self._link()
             self._scripts = [self._script(position) for position in view.everyone]
-            self.is_exact = (
-                self._lap(np.ones_like(view.time), [0.0] * len(self._scripts)) is not None
-            )
+            starts = [0.0] * len(self._scripts)
+            lap = self._lap(np.ones_like(view.time), self._transfer_ns, starts)
+            self.is_exact = lap is not None
 
-    def step_ms(self, removed: Floats) -> float:
-        """The job's step time with `removed` taken out, by rank, step and phase."""
+    def step_ms(self, removed: Floats, *, brisk: bool = False) -> float:
+        """The job's step time with `removed` taken out, by rank, step and phase.
+
+        With `brisk`, transfers that run on the host's cores are as quick as in their better steps.
+        """
         time = self._view.time
         left = np.maximum(time - removed, 0)
         if not self.is_exact:
             return float(total(left, WORK).max(axis=0).mean())
         scale = np.divide(left, time, out=np.ones_like(time), where=time > 0)
+        transfer_ns = self._brisk_transfer_ns() if brisk else self._transfer_ns
         # The first lap only settles the ranks into their steady lags behind each other.
-        settled = self._lap(scale, [0.0] * len(self._scripts)) or []
-        finished = self._lap(scale, settled) or []
+        settled = self._lap(scale, transfer_ns, [0.0] * len(self._scripts)) or []
+        finished = self._lap(scale, transfer_ns, settled) or []
         return float(np.max(np.subtract(finished, settled))) / self._count / 1e6
 
     def _link(self) -> None:
@@ -83,7 +88,24 @@ class Replay:
         self._issue_ns = start - table.queued_ns[rows] * in_queue
         self._match, self._sizes = match.tolist(), sizes.tolist()
         self._awaits_all, self._previous = awaits_all.tolist(), previous.tolist()
-        self._transfer_ns = (end - since).clip(min=0).tolist()
+        self._transfer_ns: list[float] = (end - since).clip(min=0).tolist()
+
+    def _brisk_transfer_ns(self) -> list[float]:
+        """Each is held against those that its rank issued at the same place in other steps."""
+        table, rows = self._view.job.operations, self._rows
+        on_host = table.where([not channel.on_gpu for channel in table.channels])[rows]
+        issued: Counter[tuple[int, int]] = Counter()
+        alike: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for index in np.flatnonzero(on_host).tolist():
+            rank, step = table.rank[rows[index]], table.step[rows[index]]
+            alike[rank, issued[rank, step]].append(index)
+            issued[rank, step] += 1
+        transfer_ns = np.array(self._transfer_ns, dtype=float)
+        for indices in alike.values():
+            own_ns = transfer_ns[indices]
+            transfer_ns[indices] = own_ns.clip(max=np.quantile(own_ns, _BRISK_QUANTILE))
+        brisk_ns: list[float] = transfer_ns.tolist()
+        return brisk_ns
 
     def _previous_in_group(self, end: Ints) -> Ints:
         """A group's operations share its links, so each queues behind the one before."""
@@ -128,7 +150,9 @@ class Replay:
         work: list[float] = np.diff(at_events, prepend=0, append=done[-1]).tolist()
         return work
 
-    def _lap(self, scale: Floats, starts: list[float]) -> list[float] | None:
+    def _lap(
+        self, scale: Floats, transfer_ns: list[float], starts: list[float]
+    ) -> list[float] | None:
         """When each rank finishes, or None if the matches contradict each other."""
         work = [self._work(position, scale) for position in range(len(starts))]
         clocks, cursors = list(starts), [0] * len(starts)
@@ -156,7 +180,7 @@ class Replay:
                     continue
                 ready = arrived[match] if self._awaits_all[operation] else times[operation]
                 ready = max(ready, times[self._previous[operation]])
-                times[operation] = ready + self._transfer_ns[operation]
+                times[operation] = ready + transfer_ns[operation]
                 if what == _BLOCK:
                     clock = max(clock, times[operation])
             clocks[rank], cursors[rank] = clock, at

@@ -23,6 +23,8 @@ class Suspect(Struct, kw_only=True):
     evidence: list[str]
     advice: str
     location: str | None = None
+    frees_cores: bool = False
+    """Whether its fix leaves no rank waiting for a core."""
 
 
 def accuse(

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from orch_analysis.metrics import NodeDigest, NodeSummary, ProcessSummary
-from orch_analysis.records import BusyProcess
+from orch_analysis.records import Boundary, BusyProcess
 from orch_analysis.session import merge, reduce_rank
 from tests.support.synthetic_gloo import data_parallel, write_session
 
@@ -61,6 +61,31 @@ def test_a_rank_that_shares_its_core_with_a_hog(findings):
     assert "backup (pid 77)" in found[0].evidence[-1]
 
 
+@pytest.mark.parametrize(("cpu_ms", "others"), [(56, []), (41, [("forward", [0])])])
+def test_a_core_that_a_hog_made_slower_is_no_second_fault(tmp_path, cpu_ms, others):
+    program = data_parallel(2, lambda rank, step: DOUBLED if rank else {"forward": 15})
+    folders = write_session(tmp_path, 2, program, core_wait_ms=lambda rank: 40 * rank)
+    digests = list(map(reduce_rank, folders))
+    for boundary in digests[0].agent.boundaries:
+        boundary.cpu_ns = boundary.step * cpu_ms * 10**6
+    found = merge(digests, [node_with(2, [HOG])]).findings
+    assert verdict(found) == [("cpu_contention", [1]), *others]
+
+
+def test_a_hog_is_charged_with_the_transfers_that_it_delays(tmp_path):
+    program = data_parallel(2, lambda rank, step: DOUBLED if rank else {})
+    folders = write_session(
+        tmp_path,
+        2,
+        program,
+        core_wait_ms=lambda rank: 40 * rank,
+        transfer_us=lambda step: 500 + 12_000 * (step % 2),
+    )
+    (finding,) = merge(list(map(reduce_rank, folders)), [node_with(2, [HOG])]).findings
+    assert finding.cost_ms == pytest.approx(46, abs=0.5)
+    assert finding.predicted_step_ms == pytest.approx(41.5, abs=0.5)
+
+
 def test_ranks_that_outnumber_the_cores_are_not_blamed(findings):
     crowded = findings(
         3, lambda rank, step: DOUBLED if rank else {}, 2, core_wait_ms=lambda rank: 40 * bool(rank)
@@ -91,3 +116,18 @@ def test_a_prediction_heeds_the_history_and_the_cores(tmp_path, history_ms, core
         digest.process = ProcessSummary(cpu_pct=40, runqueue_wait_pct=0, rss_bytes=1)
     (finding,) = msgspec.to_builtins(merge(digests, [node_with(cores)]).findings)
     assert finding["predicted_step_ms"] == pytest.approx(predicted_ms, abs=0.5)
+
+
+def test_a_prediction_leaves_out_the_tracing_that_a_stall_hid(tmp_path):
+    program = data_parallel(2, lambda rank, step: {"data": 40 * rank})
+    digests = list(map(reduce_rank, write_session(tmp_path, 2, program)))
+    for digest in digests:
+        digest.history_ms = [81.5] * 3
+        last = digest.agent.boundaries[-1]
+        digest.agent.boundaries += [
+            Boundary(last.step + n, last.time_ns + n * 81_500_000, {}, last.cpu_ns + n * 35 * 10**6)
+            for n in range(1, 8)
+        ]
+    (finding,) = merge(digests).findings
+    assert finding.predicted_step_ms == pytest.approx(41.5 - (41 - 35), abs=0.5)
+    assert finding.cost_ms == pytest.approx(46, abs=0.5)

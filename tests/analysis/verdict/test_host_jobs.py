@@ -30,6 +30,13 @@ def test_any_minority_or_majority_is_found(phase, culprits):
     assert summary.findings[0].predicted_step_ms == pytest.approx(HEALTHY_MS, abs=0.8)
 
 
+def test_a_pass_that_only_jitters_is_no_part_of_the_fault():
+    summary = summary_of(
+        2, lambda rank, step: {"forward": 8 * ((rank + step) % 2), "backward": 14 * rank}
+    )
+    assert verdict(summary) == [("backward", [1])]
+
+
 def test_input_bound_with_no_straggler():
     assert verdict(summary_of(3, lambda rank, step: {"data": 9})) == [("data_loading", [0, 1, 2])]
 
@@ -67,6 +74,15 @@ def test_a_heavy_stage(stages, heavy):
     summary = merge(digests(stages, pipeline(stages, lambda rank: 1 + (rank == heavy))))
     assert verdict(summary) == [("stage_imbalance", [heavy])]
     assert summary.findings[0].predicted_step_ms == pytest.approx(balanced.step_ms, rel=0.05)
+
+
+def test_a_heavy_stage_that_stands_out_in_one_pass_only():
+    def program(rank, step):
+        longer = {"forward": 1.1, "backward": 1.35} if rank else {}
+        work = pipeline(2)(rank, step)
+        return [(what, value * longer.get(what, 1)) for what, value in work]
+
+    assert verdict(merge(digests(2, program))) == [("stage_imbalance", [1])]
 
 
 @pytest.mark.parametrize(("heavy", "cause"), [([2, 3], "stage_imbalance"), ([3], "work_imbalance")])

@@ -74,3 +74,15 @@ def test_workers_that_set_the_pace_though_tracing_hid_it(tmp_path, decoding_ms, 
         digest.history_ms = [60.0] * 3
         digest.stacks = sampled(range(8), backward=71, decoding=ms, idle=71 - ms)
     assert [(f.cause, f.ranks) for f in merge(digests).findings] == expected
+
+
+@pytest.mark.parametrize(("peer_decoding_ms", "culprits"), [(71, [0, 1]), (40, [1])])
+def test_a_rank_that_stalls_first_is_not_blamed_for_loaders_that_are_all_slow(
+    tmp_path, peer_decoding_ms, culprits
+):
+    program = data_parallel(2, lambda rank, step: {"data": 30 * rank})
+    digests = list(map(reduce_rank, write_session(tmp_path, 2, program)))
+    for digest, ms in zip(digests, (peer_decoding_ms, 71), strict=True):
+        digest.history_ms = [71.5] * 3
+        digest.stacks = sampled(range(8), backward=71, decoding=ms, idle=71 - ms)
+    assert [(f.cause, f.ranks) for f in merge(digests).findings] == [("data_loading", culprits)]

@@ -71,7 +71,12 @@ def _accuse(view: Comparison, culprits: list[int], avoidable: Floats) -> Suspect
     ]
     title = f"{capitalised(who(view, excess))} cannot get enough CPU."
     return Suspect(
-        cause="cpu_contention", excess=excess, title=title, evidence=evidence, advice=ADVICE
+        cause="cpu_contention",
+        excess=excess,
+        title=title,
+        evidence=evidence,
+        advice=ADVICE,
+        frees_cores=not any(_own_stretch(view, position) for position in view.everyone),
     )
 
 

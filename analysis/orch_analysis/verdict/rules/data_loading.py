@@ -5,10 +5,12 @@ import numpy as np
 from orch_analysis.rank.digest import Phase
 from orch_analysis.verdict.comparison import Comparison
 from orch_analysis.verdict.excess import MIN_HOST_MS, Excess, alike, stragglers, usual_mean
+from orch_analysis.verdict.rules.loader_capacity import busy_share
 from orch_analysis.verdict.suspect import Suspect, accuse
 
 # Any loader takes some time. Past this share of a step, a job is input-bound.
 INPUT_BOUND_SHARE = 0.13
+SATURATED_SHARE = 0.9
 
 
 def find_stragglers(view: Comparison) -> Suspect | None:
@@ -18,6 +20,8 @@ def find_stragglers(view: Comparison) -> Suspect | None:
     # Workers that cannot keep up deliver in bursts, and each rank's fall in different steps.
     means = usual_mean(view.time[:, :, Phase.DATA_LOADING])
     if _is_input_bound(view) and means.max() < 2 * means.min():
+        return None
+    if _peers_loaders_are_saturated(view, excess):
         return None
     return _accuse(view, excess, "Compare their storage and their samples with the others'. ")
 
@@ -32,6 +36,12 @@ def _is_input_bound(view: Comparison) -> bool:
     step_ms = np.median(np.append(view.history_ms[-4:], view.step_ms)).clip(max=view.step_ms)
     least_ms = max(INPUT_BOUND_SHARE * step_ms, 0 if view.on_gpu else 2 * MIN_HOST_MS)
     return bool(np.median(stalls_ms) >= least_ms and np.quantile(stalls_ms, 0.1) >= least_ms / 2)
+
+
+def _peers_loaders_are_saturated(view: Comparison, excess: Excess) -> bool:
+    """With every loader at its limit, the rank whose queue ran dry first does all the stalling."""
+    shares = [busy_share(view.digests[position]) for position in excess.peers]
+    return bool(np.median(shares or [0]) >= SATURATED_SHARE)
 
 
 def _accuse(view: Comparison, excess: Excess, first_advice: str = "") -> Suspect:

@@ -21,7 +21,7 @@ ADVICE = "Raise the loader's `num_workers`, or do less for each sample."
 
 
 def find(view: Comparison) -> list[Finding]:
-    busy = np.array(list(map(_busy_share, view.digests)))
+    busy = np.array(list(map(busy_share, view.digests)))
     if busy.max() < MIN_BUSY_SHARE or not (replay := Replay(view)).is_exact:
         return []
     stalls = only(view.time, [Phase.DATA_LOADING])
@@ -30,6 +30,8 @@ def find(view: Comparison) -> list[Finding]:
     fixed_ms = predictor.bounded_ms(predictor.calm_ms(stalls), stalls)
     if needed_ms.max() < MIN_PACE_SHARE * now_ms or fixed_ms > (1 - MIN_GAIN_SHARE) * now_ms:
         return []
+    # How far the ranks would crowd each other at the new pace is unknown, so take the middle.
+    fixed_ms = (fixed_ms + predictor.bounded_ms(predictor.replayed_ms(stalls), stalls)) / 2
     culprits = np.flatnonzero(busy >= 0.7 * busy.max()).tolist()
     excess = alike(view, Phase.DATA_LOADING)
     if culprits != view.everyone:
@@ -55,7 +57,7 @@ def find(view: Comparison) -> list[Finding]:
     ]
 
 
-def _busy_share(digest: RankDigest) -> float:
+def busy_share(digest: RankDigest) -> float:
     if digest.stacks is None or not digest.stacks.loader_count or not digest.history_ms:
         return 0.0
     weights = weights_of(digest.stacks, "loader")

@@ -2,7 +2,7 @@
 
 from orch_analysis.rank.digest import Phase
 from orch_analysis.verdict.comparison import PASSES, Comparison
-from orch_analysis.verdict.excess import against, stragglers
+from orch_analysis.verdict.excess import Excess, against, stragglers
 from orch_analysis.verdict.suspect import Suspect, accuse, who
 
 ADVICE = (
@@ -13,8 +13,8 @@ ADVICE = (
 
 def find(view: Comparison) -> Suspect | None:
     stage_of = view.job.stages
-    excess = stragglers(view, PASSES) if stage_of else None
-    if excess is None or excess.pattern != "steady":
+    excess = _slow_passes(view) if stage_of else None
+    if excess is None:
         return None
     heavy, light = (
         {stage_of.get(r) for r in view.ranks(s)} for s in (excess.culprits, excess.peers)
@@ -29,3 +29,11 @@ def find(view: Comparison) -> Suspect | None:
         excess.ms += update
     suspect.title = f"The pipeline waits for its heaviest stage, on {who(view, excess)}."
     return suspect
+
+
+def _slow_passes(view: Comparison) -> Excess | None:
+    """A stage that is a little heavier may stand out in only one of them."""
+    for phases in (PASSES, [Phase.BACKWARD], [Phase.FORWARD]):
+        if excess := stragglers(view, phases):
+            return against(view, PASSES, excess.slow) if excess.pattern == "steady" else None
+    return None
