@@ -143,8 +143,9 @@ def _steady_gaps(view: Comparison, time: Floats) -> Floats:
     """Each rank's usual lead over the healthy ranks, or 0 if that could be noise."""
     typical = np.median(time, axis=1)
     # Most ranks may be slow, so start from the quickest quarter.
-    quick = np.sort(typical)[(len(typical) - 1) // 4]
-    healthy = typical <= quick + _least_ms(view, quick, MIN_STEP_SHARE, 0.5)
+    fair = _fair_yardsticks(view, typical)
+    quick = np.sort(typical[fair])[(fair.sum() - 1) // 4]
+    healthy = fair & (typical <= quick + _least_ms(view, quick, MIN_STEP_SHARE, 0.5))
     usual = np.median(time[healthy], axis=0)
     gaps = np.median(time - usual, axis=1)
     error = 1.25 * _scatter(time - usual, axis=1) / np.sqrt(time.shape[1])
@@ -155,6 +156,15 @@ def _steady_gaps(view: Comparison, time: Floats) -> Floats:
         gaps = gaps * (np.quantile(time - usual, 0.1, axis=1) >= least / 2)
     always = (time - usual).min(axis=1) >= least
     return np.where(always | (gaps >= np.maximum(least, MIN_STANDARD_ERRORS * error)), gaps, 0.0)
+
+
+def _fair_yardsticks(view: Comparison, typical: Floats) -> Mask:
+    """A rank that is late for another reason has the cores to itself, and so computes faster."""
+    fair = np.ones(len(typical), dtype=bool)
+    latest = np.median(total(view.time, WORK), axis=1).argmax()
+    if not view.on_gpu and len(typical) > 2 and latest == typical.argmin():
+        fair[latest] = False
+    return fair
 
 
 def _rotating(view: Comparison, phases: Sequence[Phase], slow: Mask) -> Excess | None:

@@ -37,6 +37,12 @@ def test_a_pass_that_only_jitters_is_no_part_of_the_fault():
     assert verdict(summary) == [("backward", [1])]
 
 
+def test_a_late_rank_that_computes_alone_does_not_make_its_peers_slow():
+    sharing = {"forward": 5, "backward": 10}
+    summary = summary_of(3, lambda rank, step: sharing if rank else {"python": 40})
+    assert verdict(summary) == [("python", [0])]
+
+
 def test_input_bound_with_no_straggler():
     assert verdict(summary_of(3, lambda rank, step: {"data": 9})) == [("data_loading", [0, 1, 2])]
 
