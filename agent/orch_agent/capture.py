@@ -43,6 +43,7 @@ class Capture:
         self.profilers: dict[str, Profiler] = {}
         self._thread: int | None = None
         self._end_asked: tuple[str | None] | None = None
+        self._is_closed = False
         self._deadline_s = time.monotonic() + plan.deadline_s
         self._step_deadline_s = self._deadline_s
         self._opened_s = 0.0
@@ -78,17 +79,14 @@ class Capture:
             self.ask_to_end(reason)
             self.ended.wait(_GIVE_WAY_TIMEOUT_S)
 
-    def end_now(self, reason: str | None) -> None:
-        """Keeps the steps that have finished."""
+    def end_now(self, reason: str | None, *, may_defer: bool = False) -> None:
+        """If it may, and a stop is not safe yet, it leaves that to a later boundary."""
         if self.state == "ended" or not self._on_own_thread():
             return
-        last_step = self.boundaries[-1][0] if self.boundaries else 0
-        if self.first_step is not None and last_step > self.first_step:
-            self.end_step = last_step
-        else:
-            self.first_step = None
-        self.ended_early = reason
+        self._close_window(reason)
         with self.pause("stop"):
+            if may_defer and not self._have_settled():
+                return
             self._each(lambda profiler: profiler.stop())
         self.state = "ended"
         self.ended.set()
@@ -98,7 +96,7 @@ class Capture:
             self._each(lambda profiler: profiler.enter_range(name))
 
     def exit_range(self, name: str, duration_ns: int) -> None:
-        if self.state != "recording":
+        if self.state != "recording" or self._is_closed:
             return
         if name in self.range_timings or len(self.range_timings) < _MAX_RANGE_NAMES:
             self.range_timings[name][0] += 1
@@ -117,19 +115,38 @@ class Capture:
     def _on_own_thread(self) -> bool:
         return self._thread in (None, threading.get_ident())
 
+    def _close_window(self, reason: str | None) -> None:
+        """Keeps the steps that have finished."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        last_step = self.boundaries[-1][0] if self.boundaries else 0
+        if self.first_step is not None and last_step > self.first_step:
+            self.end_step = last_step
+        else:
+            self.first_step = None
+        self.ended_early = reason
+
+    def _have_settled(self) -> bool:
+        answers: list[bool] = []
+        self._each(lambda profiler: answers.append(profiler.settle()))
+        return all(answers)
+
     def _advance(self, step: int) -> None:
-        ending = self._ending(step)
+        ending = (self.ended_early,) if self._is_closed else self._ending(step)
         if ending:
-            self.end_now(*ending)
+            self.end_now(*ending, may_defer=True)
         elif self.state == "recording":
             self._each(lambda profiler: profiler.next_step(step + self.plan.step_offset))
         elif self.state == "armed" and step >= self.plan.lead_in_step:
             self._lead_in(step)
         elif self.state == "lead_in":
-            self.state = "warming_up"
             with self.pause("warm-up"):
-                self._each(lambda profiler: profiler.warm_up())
-        elif self.state == "warming_up" and step >= self.plan.first_step:
+                if self._have_settled():
+                    self.state = "warming_up"
+                    self._each(lambda profiler: profiler.warm_up())
+        # A warm-up that had to wait must not cost the window a step.
+        if not ending and self.state == "warming_up" and step >= self.plan.first_step:
             self.state, self.first_step, self._opened_s = "recording", step, time.monotonic()
             with self.pause("start"):
                 self._each(lambda profiler: profiler.start(step + self.plan.step_offset))
@@ -184,7 +201,7 @@ class Capture:
     def _before_forward(self) -> None:
         """A safe point within a step, for when no boundary comes."""
         if time.monotonic() > self._step_deadline_s:
-            self.end_now("a step ran far longer than those before it")
+            self.end_now("a step ran far longer than those before it", may_defer=True)
 
     def _each(self, action: Callable[[Profiler], Any]) -> None:
         for name, profiler in list(self.profilers.items()):

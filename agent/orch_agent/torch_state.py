@@ -59,6 +59,12 @@ def c10d() -> Any:
     return module if is_initialized and is_initialized() else None
 
 
+def uses_gloo() -> bool:
+    module = c10d()
+    configs = list(module._world.pg_backend_config.values()) if module else []
+    return any("gloo" in config for config in configs)
+
+
 def group_names() -> dict[Any, str]:
     """torch's own live table of groups. A copy would keep destroyed groups alive."""
     module = sys.modules.get("torch.distributed.distributed_c10d")

@@ -82,6 +82,7 @@ class Trainer:
             self.updates = [torch.compile(update, backend="eager") for update in self.updates]
         self.scaler = torch.amp.GradScaler("cpu") if self.variant == "scaler" else None
         self.own_profiler = None
+        self.overlapped = None
 
     def asked(self, event):
         try:
@@ -98,6 +99,8 @@ class Trainer:
         for part in batch.chunk(2 if self.variant == "accumulate" else 1):
             loss = nn.functional.mse_loss(self.model(part), part)
             (self.scaler.scale(loss) if self.scaler else loss).backward()
+        if self.variant.startswith("late-"):
+            self.overlap()
         if self.scaler:
             if self.asked("overflow"):
                 self.layers[0].weight.grad.fill_(float("inf"))
@@ -109,6 +112,18 @@ class Trainer:
         for optimizer in self.optimizers:
             optimizer.zero_grad()
         return loss
+
+    def overlap(self):
+        """Rank 0 leaves an operation in flight as each step ends."""
+        if self.overlapped:
+            self.overlapped.wait()
+        time.sleep(0.2 * self.rank)
+        if self.variant == "late-reduce":
+            self.overlapped = dist.all_reduce(torch.ones(4), async_op=True)
+        else:
+            self.overlapped = (dist.isend if self.rank else dist.irecv)(
+                torch.ones(4), 1 - self.rank
+            )
 
     def events(self):
         if self.own_profiler:

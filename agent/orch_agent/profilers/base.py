@@ -31,6 +31,10 @@ class Profiler:
     def exit_range(self, name: str) -> None:
         """The job leaves a named range, which it may have entered before the window."""
 
+    def settle(self) -> bool:
+        """Comes before a warm-up or a stop, and returns whether that is safe yet."""
+        return True
+
     def stop(self) -> None:
         """Leaves nothing running. Safe at any stage, and more than once."""
 

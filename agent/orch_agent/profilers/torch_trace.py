@@ -14,6 +14,7 @@ from orch_agent.plan import Plan
 from orch_agent.profilers import exclusive
 from orch_agent.profilers.annotations import Annotated, Annotations
 from orch_agent.profilers.base import Refused
+from orch_agent.profilers.in_flight import InFlight
 from orch_agent.scratch import free_bytes
 
 # Writing a trace has taken up to 1.4 times as long as stopping it, and 330 to 700 bytes an event.
@@ -31,6 +32,8 @@ class TorchTrace(Annotated):
         self._plan = plan
         self._on_forward = on_forward
         self._prepared: Any = None
+        self._in_flight: InFlight | None = None
+        self._is_silenced = False
         self._in_window = False
         self._result: Any = None
         self.tear_down_cupti = True
@@ -59,6 +62,19 @@ class TorchTrace(Annotated):
         self._start()
         self._in_window = True
         self.next_step(step)
+
+    def settle(self) -> bool:
+        if self._in_flight is None:
+            return True
+        self._in_flight.stop_following()
+        if self._annotations:
+            annotations, self._annotations = self._annotations, None
+            annotations.close()
+        if self._in_flight.have_ended():
+            return True
+        self._torch.autograd._enable_record_function(False)
+        self._is_silenced = True
+        return False
 
     def stop(self) -> None:
         if self._prepared is not None:
@@ -103,20 +119,23 @@ class TorchTrace(Annotated):
 
     def _start(self) -> None:
         self._prepared.start_trace()
+        self._in_flight = InFlight(self._torch)
         self._annotations = Annotations(
             self._torch, modules=self._plan.modules, on_forward=self._on_forward
         )
 
     def _stop(self, *, tear_down: bool) -> Any:
         profile, self._prepared = self._prepared, None
-        annotations, self._annotations = self._annotations, None
         try:
-            if annotations:
-                annotations.close()
+            if self._in_flight:
+                self.settle()
             elif not self._torch.autograd._profiler_enabled():
                 # Kineto has no way back from "prepared" but through a start.
                 profile.start_trace()
         finally:
+            if self._is_silenced:
+                self._torch.autograd._enable_record_function(True)
+            self._in_flight, self._is_silenced = None, False
             with _cupti_teardown(self._torch, tear_down):
                 profile.stop_trace()
         return profile
