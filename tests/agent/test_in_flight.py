@@ -1,27 +1,48 @@
-"""Jobs that leave gloo operations in flight between steps. Touching freed memory is fatal."""
+"""gloo operations that end after their step has. In these jobs, touching freed memory is fatal."""
 
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.support.captures import named, per_step, trace_events
+from tests.support.captures import named, per_step, take, trace_events
 from tests.support.live import LiveJob
 
-POISON = Path(__file__).parents[1] / "support" / "poison_free.c"
+SOURCE = Path(__file__).parents[1] / "support" / "poison_free.c"
+
+
+@pytest.fixture(scope="module")
+def poisoned(tmp_path_factory):
+    library = tmp_path_factory.mktemp("poison") / "poison.so"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, SOURCE], check=True)
+    return {"LD_PRELOAD": str(library)}
 
 
 @pytest.mark.parametrize(
     ("variant", "operation"), [("late-reduce", "gloo:all_reduce"), ("late-receive", "gloo:recv")]
 )
-def test_a_trace_outlives_the_operations_that_began_under_it(tmp_path, client, variant, operation):
-    library = tmp_path / "poison.so"
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, POISON], check=True)
-    with LiveJob(tmp_path, "--variant", variant, env={"LD_PRELOAD": str(library)}) as job:
+def test_an_operation_left_in_flight_between_steps(tmp_path, client, poisoned, variant, operation):
+    with LiveJob(tmp_path, "--variant", variant, env=poisoned) as job:
         for _ in range(2):
             session = client.profile(job.name, steps=4, samplers="torch")
+
             job.assert_unharmed()
+            assert session.status == "complete"
             events = trace_events(session.read("rank-00000/rank-0.pt.trace.json.gz"))
             assert per_step(events, "aten::linear") == [2] * 4
             assert named(events, operation)
-            assert session.status == "complete"
+
+
+def test_gloo_threads_that_lose_their_cores_to_the_ranks(tmp_path, poisoned):
+    def capture_often(rank):
+        for _ in range(25):
+            captured = take(rank.pid, tmp_path / str(rank.pid), steps=1)
+        return per_step(captured.events, "aten::linear")
+
+    with LiveJob(tmp_path, "--delay-s", 0, ranks=4, env=poisoned) as job:
+        with ThreadPoolExecutor(4) as pool:
+            ranks = psutil.Process(job.process.pid).children()
+            assert list(pool.map(capture_often, ranks)) == [[2]] * 4
+        job.assert_unharmed()
