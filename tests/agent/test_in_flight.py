@@ -20,6 +20,12 @@ def poisoned(tmp_path_factory):
     return {"LD_PRELOAD": str(library)}
 
 
+def test_an_operation_that_never_ends_does_not_keep_a_profiler_on(tmp_path, client):
+    with LiveJob(tmp_path, "--variant", "late-forever") as job:
+        assert client.profile(job.name, steps=12, samplers="torch").status == "complete"
+        job.assert_unharmed()
+
+
 @pytest.mark.parametrize(
     ("variant", "operation"), [("late-reduce", "gloo:all_reduce"), ("late-receive", "gloo:recv")]
 )

@@ -83,6 +83,7 @@ class Trainer:
         self.scaler = torch.amp.GradScaler("cpu") if self.variant == "scaler" else None
         self.own_profiler = None
         self.overlapped = None
+        self.unanswered = []
 
     def asked(self, event):
         try:
@@ -115,6 +116,11 @@ class Trainer:
 
     def overlap(self):
         """Rank 0 leaves an operation in flight as each step ends."""
+        if self.variant == "late-forever":
+            self.unanswered.append(
+                dist.irecv(torch.ones(4), 1 - self.rank, tag=len(self.unanswered))
+            )
+            return
         if self.overlapped:
             self.overlapped.wait()
         time.sleep(0.2 * self.rank)

@@ -91,5 +91,6 @@ class LiveJob:
         self.wait_for_steps(3)
         for rank in self.ranks:
             wait_for(lambda rank=rank: not self.state(rank)[0], "the profiler to stop", 30)
-            losses = self.losses(rank)
+            # DDP regroups gradients after its first step, which reorders a sum over three or more.
+            losses = self.losses(rank)[PERIOD * (len(self.ranks) > 2) :]
             assert losses == [losses[step % PERIOD] for step in range(len(losses))]

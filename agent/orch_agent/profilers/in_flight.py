@@ -14,7 +14,6 @@ from typing import Any, Callable
 
 from orch_agent import torch_state
 
-# These end only when the job waits for them, or lets go of them.
 _POINT_TO_POINT = ("send", "recv", "recv_anysource")
 _COLLECTIVE_PREFIXES = ("all", "reduce", "broadcast", "barrier", "gather", "scatter")
 _GLOO_THREAD = b"(pt_gloo_runloop) "
@@ -27,7 +26,9 @@ class InFlight:
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._collectives: list[Any] = []
-        self._transfers: weakref.WeakSet[Any] = weakref.WeakSet()
+        # A send or receive ends only in the job's `wait()`, and a reduce-scatter never says that it
+        # has ended. So these count only for as long as the job keeps them.
+        self._held_by_job: weakref.WeakSet[Any] = weakref.WeakSet()
         self._originals: dict[str, Any] = {}
         self._uses_gloo = torch_state.uses_gloo()
         if self._uses_gloo:
@@ -42,7 +43,7 @@ class InFlight:
 
     def have_ended(self) -> bool:
         """Gives gloo's threads a moment: one can wake the job and then lose its core."""
-        if not all(work.is_completed() for work in list(self._transfers)):
+        if not all(work.is_completed() for work in list(self._held_by_job)):
             return False
         deadline_s = time.monotonic() + _PATIENCE_S
         while self._uses_gloo and (self._running() or _gloo_thread_states() - {b"S"}):
@@ -62,10 +63,10 @@ class InFlight:
             with contextlib.suppress(Exception):
                 is_gloo = group._get_backend_name() == "gloo" or _is_on_host(args)
                 if is_gloo and not work.is_completed():
-                    keep = (
-                        self._transfers.add if name in _POINT_TO_POINT else self._running().append
-                    )
-                    keep(work)
+                    if name in _POINT_TO_POINT or "reduce_scatter" in name:
+                        self._held_by_job.add(work)
+                    else:
+                        self._running().append(work)
             return work
 
         # Dynamo would otherwise compile this wrapper.

@@ -20,6 +20,8 @@ from orch_agent.scratch import free_bytes
 # Writing a trace has taken up to 1.4 times as long as stopping it, and 330 to 700 bytes an event.
 _EXPORT_PER_STOP = 1.5
 _BYTES_PER_EVENT = 700
+# In steps. An operation that is still in flight by then may never end.
+_MAX_DEFERRALS = 8
 
 
 class TorchTrace(Annotated):
@@ -33,7 +35,7 @@ class TorchTrace(Annotated):
         self._on_forward = on_forward
         self._prepared: Any = None
         self._in_flight: InFlight | None = None
-        self._is_silenced = False
+        self._deferrals = 0
         self._in_window = False
         self._result: Any = None
         self.tear_down_cupti = True
@@ -70,10 +72,10 @@ class TorchTrace(Annotated):
         if self._annotations:
             annotations, self._annotations = self._annotations, None
             annotations.close()
-        if self._in_flight.have_ended():
+        if self._deferrals >= _MAX_DEFERRALS or self._in_flight.have_ended():
             return True
         self._torch.autograd._enable_record_function(False)
-        self._is_silenced = True
+        self._deferrals += 1
         return False
 
     def stop(self) -> None:
@@ -133,9 +135,9 @@ class TorchTrace(Annotated):
                 # Kineto has no way back from "prepared" but through a start.
                 profile.start_trace()
         finally:
-            if self._is_silenced:
+            if self._deferrals:
                 self._torch.autograd._enable_record_function(True)
-            self._in_flight, self._is_silenced = None, False
+            self._in_flight, self._deferrals = None, 0
             with _cupti_teardown(self._torch, tear_down):
                 profile.stop_trace()
         return profile
