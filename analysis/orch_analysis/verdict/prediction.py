@@ -29,7 +29,7 @@ class Predictor:
         self.unprofiled_ms = crowded_ms
         if len(history := view.history_ms):
             least_ms = calm_ms - MAX_PROFILER_SHARE * self.calm_ms(faults)
-            self.unprofiled_ms = min(_usual_ms(history, least_ms), max(crowded_ms, view.step_ms))
+            self.unprofiled_ms = min(_usual_ms(history, least_ms), replay.step_ms(0 * view.time))
         self._crowding = 1.0
         if crowded_ms > calm_ms:
             self._crowding = float(np.interp(self.unprofiled_ms, [calm_ms, crowded_ms], [0, 1]))

@@ -108,8 +108,11 @@ def test_ranks_that_cannot_be_aligned_are_not_blamed():
     assert [rank.wait_ms for rank in summary.ranks] == [None, None]
 
 
-def test_a_rank_seen_alone_is_blamed_only_if_it_is_not_waiting():
+@pytest.mark.parametrize("history_ms", [[], [HEALTHY_MS + 70] * 3])
+def test_a_rank_seen_alone_is_blamed_only_if_it_is_not_waiting(history_ms):
     found = digests(2, data_parallel(2, lambda rank, step: {"data": 20 + 50 * rank}))
+    for digest in found:
+        digest.history_ms = history_ms
     victim, culprit = merge(found[:1]), merge(found[1:])
     assert verdict(victim) == []
     assert "may be waiting for one that is not" in victim.warnings[-1]

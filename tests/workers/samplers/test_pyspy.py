@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from orch_workers.samplers.pyspy import PySpySampler, default_rate_hz
@@ -18,6 +20,7 @@ def test_a_rate_that_was_asked_for_is_kept_on_a_full_node(site, asked_hz, used_h
     sampler = PySpySampler(site)
 
     sampler.start()
+    time.sleep(0.5)
     sampler.stop()
 
     assert [target.record.stacks[0].rate_hz for target in site.targets.values()] == [used_hz] * 2
