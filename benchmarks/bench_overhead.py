@@ -20,6 +20,7 @@ import pynvml
 
 from benchmarks.figures import Figure, report
 from orch_agent.link.protocol import CapturePlan
+from orch_analysis.wording import counted
 from orch_workers.capture.recording import OutsideSamplers, make_site
 from orch_workers.discovery import find_processes
 from orch_workers.spec import SessionSpec
@@ -113,6 +114,12 @@ def pause(scratch: Path) -> Iterator[Figure]:
     yield Figure(
         "Longest pause over plain stop and export", median(ours) / median(plain), 0.1, times
     )
+    for parts in (1, 10):
+        longest_s, total_s = sorted(printed(*TIMED_JOB, "parts", str(parts)) for _ in range(RUNS))[
+            1
+        ]
+        what = f"  torch's cheapest calls alone, in {counted(parts, 'capture')}"
+        yield Figure(what, longest_s / median(plain), None, f"{total_s:.2f} s of pauses in all")
     with contextlib.closing(TimedJob(scratch / "pause.log")) as job:
         usual_s, since_s, asked_s = median(job.steps_s()), time.monotonic(), median(plain) / 10
         _, files, _ = agents.capture(job.pid, steps=20, max_pause_s=asked_s)

@@ -26,7 +26,7 @@ _MAX_RECOVERED_RATIO = 1.1
 
 
 def add_agent(digest: RankDigest, agent: AgentRecord, record: RankRecord) -> None:
-    digest.agent = _trimmed(agent)
+    digest.agent = trimmed(agent)
     digest.setup = ({"torch": agent.torch_version} if agent.torch_version else {}) | agent.setup
     digest.steps = boundary_steps(agent)
     digest.groups = with_peers(record.rank, _active_groups(agent))
@@ -49,7 +49,7 @@ def _history_ms(agent: AgentRecord) -> list[float]:
     return [(b.time_ns - a.time_ns) / length / 1e6 for a, b in pairwise(marks)]
 
 
-def _trimmed(agent: AgentRecord) -> AgentRecord:
+def trimmed(agent: AgentRecord) -> AgentRecord:
     """Return the record with only recent steps and the longest collections, to keep it small."""
     earliest = (agent.lead_in_step or agent.first_step or 0) - HISTORY_STEPS
     boundaries = [boundary for boundary in agent.boundaries if boundary.step >= earliest]

@@ -15,7 +15,14 @@ from orch_analysis.errors import InputError
 from orch_analysis.read.trace import Trace, read_trace
 from orch_analysis.reduce import device, operators
 from orch_analysis.reduce import steps as stepping
-from orch_analysis.reduce.agent import add_agent, overhead, overrun, stack_intervals, with_peers
+from orch_analysis.reduce.agent import (
+    add_agent,
+    overhead,
+    overrun,
+    stack_intervals,
+    trimmed,
+    with_peers,
+)
 from orch_analysis.reduce.comms import blocked_spans, find_comms
 from orch_analysis.reduce.digest import (
     WAITS,
@@ -114,6 +121,15 @@ def reduce_rank(folder: Path) -> RankDigest:
     digest.warnings += digest.stacks.warnings if digest.stacks else []
     digest.outline = outline_of(digest)
     return digest
+
+
+def add_later_steps(digest: RankDigest, folder: Path) -> None:
+    """Bring a digest up to date with a record that has gained steps after the capture."""
+    record = _read_record(folder / records.RANK_RECORD)
+    if agent := record.agent:
+        digest.agent = trimmed(agent)
+        digest.overhead = overhead(agent, _raw_bytes(folder, record))
+        digest.outline = outline_of(digest)
 
 
 def _read_record(path: Path) -> RankRecord:

@@ -1,6 +1,7 @@
 """Registers the commands, and turns errors into a message and an exit status."""
 
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -13,6 +14,7 @@ from orch.cli import output
 from orch.errors import InputError, InvalidFields, OrchError
 
 _INTERRUPTED = 130
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 # Each command's function in `orch.cli.commands`, in the order in which `--help` lists them.
 _COMMANDS = {
     "run": "jobs.run",
@@ -79,6 +81,10 @@ def build_app(first_word: str | None = None) -> typer.Typer:
 
 
 def main() -> None:
+    # Imports make lasting objects, through which the collector would go again and again.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # httpx goes without its own command line if this fails to import, and that loads three others.
+    sys.modules["httpx._main"] = None  # type: ignore[assignment]
     try:
         build_app(next(iter(sys.argv[1:]), ""))(prog_name="orch")
     except InvalidFields as error:

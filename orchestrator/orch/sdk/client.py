@@ -5,7 +5,6 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 from datetime import datetime
-from importlib.metadata import version
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Self, Unpack, get_args
 
@@ -308,6 +307,8 @@ def _examine_controller(http: Http) -> list[Check]:
     except OrchError as error:
         fix = "Check ORCH_ADDRESS and ORCH_TOKEN, and that `orch ready` passes on the head."
         return [Check("controller", None, "failed", str(error), fix)]
+    from importlib.metadata import version
+
     own, theirs = version("orch-profiler"), found.versions["orch"]
     versions = Check("versions", None, "ok", f"This client and the controller are orch {own}.")
     if own != theirs:

@@ -31,7 +31,7 @@ _POLL_S = 0.2
 # Over all nodes. A node that has finished answers at once, so this delays only what is shown.
 _POLLS_PER_S = 500
 # How far ahead ranks are armed, on each try. Arming fails if a rank gets there first.
-_MARGINS_S = (0.15, 0.6, 2.5, 10)
+_MARGINS_S = (0.05, 0.4, 2.5, 10)
 _WAIT_BEFORE_COUNTING_FORWARDS_S = 1
 
 

@@ -49,8 +49,8 @@ def plan_window(
         offsets[rank] += front - at[rank]
         at[rank] = front
 
-    reached = max(at[rank] + math.ceil(margin_s / step_s[rank]) for rank in agents)
-    first_step = reached + spec.warmup_steps + 2 if spec.start_step is None else spec.start_step
+    trial = max(at[rank] + _steps_beyond(agents[rank], margin_s) for rank in agents)
+    first_step = trial + 1 + spec.warmup_steps if spec.start_step is None else spec.start_step
     steps = spec.steps or (None if spec.duration_s else _default_steps(median(step_s.values())))
     slowest_s = max(step_s.values())
     lead_s = (first_step - min(at.values())) * slowest_s
@@ -65,6 +65,12 @@ def plan_window(
         stall_s=max(_LONGEST_STALL_S, 10 * slowest_s) + spec.max_pause_s,
     )
     return window, laggards
+
+
+def _steps_beyond(agent: AgentStatus, margin_s: float) -> int:
+    """Return how many steps ahead the first boundary is that is at least `margin_s` away."""
+    step_s = agent.step_s or margin_s
+    return math.ceil((min(agent.since_step_s or 0, step_s) + margin_s) / step_s)
 
 
 def _default_steps(step_s: float) -> int:

@@ -67,7 +67,9 @@ class LaunchCapture:
         if not ranks:
             return [], []
         recording.mark_window(self._site, self._start_ns, self._end_ns, by_steps=False)
-        recording.write_records_and_digests(self._site, Reducers(len(self._site.targets)))
+        reducers = Reducers(len(self._site.targets))
+        recording.begin_digests(self._site, reducers)
+        recording.finish_digests(self._site, reducers)
         return [
             recording.rank_result(self._spec, rank, process, results[rank])
             for rank, process in ranks.items()

@@ -153,6 +153,8 @@ class NodeSession:
                 self._each(RankCapture.collect)
             outside = stopping.result()
             recording.mark_window(self._site, start_ns, end_ns, by_steps=bool(armed))
+            recording.begin_digests(self._site, reducers)
+            self._each(RankCapture.record_later_steps)
             return [self._result(rank, outside[rank]) for rank in self._captures]
         finally:
             self._each(RankCapture.close)
@@ -201,7 +203,7 @@ class NodeSession:
 
     def _deliver(self, results: list[RankResult], reducers: Reducers) -> None:
         self._stage = "reducing"
-        recording.write_records_and_digests(self._site, reducers)
+        recording.finish_digests(self._site, reducers)
         artifacts = self._spool.artifacts()
         self._outcome = NodeOutcome(node=self._node, ranks=results, artifacts=artifacts)
         self._spool.seal(self._outcome)

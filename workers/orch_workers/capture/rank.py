@@ -25,7 +25,7 @@ NO_STEPS = "the rank made no steps"
 
 _POLL_S = 0.25
 _EXIT_GRACE_S = 2
-# Steps after the capture show whether the rank recovered, but the verdict cannot wait for long.
+# The verdict waits for these, so they are few.
 _STEPS_AFTER = 4
 _LONGEST_WAIT_AFTER_S = 5
 _ENOUGH_STEPS = 3
@@ -40,6 +40,7 @@ class RankCapture:
         self._link: AgentLink | None = None
         self._window: StepWindow | None = None
         self._end_asked = False
+        self._collected_at: AgentStatus | None = None
         self.progress: CaptureProgress | None = None
         self.problem: str | None = None
         self.ended = threading.Event()
@@ -95,8 +96,19 @@ class RankCapture:
             if self._window and self.progress and self.progress.state == "ended":
                 save = functools.partial(agent_files.save, self._target.folder, record.rank)
                 self.progress = link.collect(save, self._spec.max_disk_bytes, self._patience_s)
-                self._wait_for_steps_after(link)
+                self._collected_at = link.status()
             record.agent = link.record()
+
+    def record_later_steps(self) -> None:
+        """Wait for a few steps after `collect`, which show whether the rank has recovered."""
+        link, status = self._link, self._collected_at
+        if not (link and status and status.step_s and 2 * status.step_s <= _LONGEST_WAIT_AFTER_S):
+            return
+        deadline_s = time.monotonic() + min(_LONGEST_WAIT_AFTER_S, 2 * _STEPS_AFTER * status.step_s)
+        with self._noting_failure():
+            while link.status().step < status.step + _STEPS_AFTER and time.monotonic() < deadline_s:
+                time.sleep(min(max(status.step_s / 4, 0.01), _POLL_S))
+            self._target.record.agent = link.record()
 
     def keep_alive(self) -> None:
         """Speak to an agent that is not capturing, since it drops a link that stays silent."""
@@ -144,15 +156,6 @@ class RankCapture:
                         f"{NO_STEPS} for {self._window.stall_s:.0f} s: `orch hang` says why"
                     )
         self.ended.set()
-
-    def _wait_for_steps_after(self, link: AgentLink) -> None:
-        status = link.status()
-        goal, step_s = status.step + _STEPS_AFTER, status.step_s or _LONGEST_WAIT_AFTER_S
-        if 2 * step_s > _LONGEST_WAIT_AFTER_S:
-            return
-        deadline_s = time.monotonic() + min(_LONGEST_WAIT_AFTER_S, 2 * _STEPS_AFTER * step_s)
-        while link.status().step < goal and time.monotonic() < deadline_s:
-            time.sleep(min(max(step_s, 0.01), _POLL_S))
 
     def _result(self, kind: SamplerKind) -> SamplerResult:
         agent, process = self._target.record.agent, self._target.process

@@ -182,13 +182,26 @@ def rank_result(
     )
 
 
-def write_records_and_digests(site: Site, reducers: Reducers) -> None:
-    """Write each folder's record and digest, and a copy of all the digests in one file."""
+def begin_digests(site: Site, reducers: Reducers) -> None:
+    """Write each folder's record, and have the folders reduced."""
     write_whole(site.folder / records.NODE_RECORD, msgspec.json.encode(site.record))
-    for target in site.targets.values():
-        write_whole(target.folder / records.RANK_RECORD, msgspec.json.encode(target.record))
-    folders = [*(target.folder for target in site.targets.values()), site.folder]
-    reducers.reduce(folders)
-    paths = (folder / layout.DIGEST for folder in folders)
+    _write_rank_records(site)
+    reducers.begin(_folders(site))
+
+
+def finish_digests(site: Site, reducers: Reducers) -> None:
+    """Write the ranks' records as they are now, each digest, and all the digests in one file."""
+    _write_rank_records(site)
+    reducers.finish()
+    paths = (folder / layout.DIGEST for folder in _folders(site))
     bundle = {path.parent.name: path.read_bytes() for path in paths if path.exists()}
     write_whole(site.folder / layout.DIGEST_BUNDLE, msgspec.msgpack.encode(bundle))
+
+
+def _write_rank_records(site: Site) -> None:
+    for target in site.targets.values():
+        write_whole(target.folder / records.RANK_RECORD, msgspec.json.encode(target.record))
+
+
+def _folders(site: Site) -> list[Path]:
+    return [*(target.folder for target in site.targets.values()), site.folder]

@@ -4,10 +4,13 @@ A process keeps a trace's memory, and any crash on a hostile file, away from the
 """
 
 import contextlib
+import functools
 import importlib
+import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from orch_storage import layout
@@ -39,13 +42,22 @@ class Reducers:
             for _ in range(min(max(self._ranks, 1), how_many_at_once()))
         ]
 
-    def reduce(self, folders: list[Path]) -> None:
-        """Write a digest into each folder. If one fails, the merge tries again and reports why."""
+    def begin(self, folders: list[Path]) -> None:
+        """Set them to work. Until `finish`, a rank's record may still gain later steps."""
         self.start()
         for at, process in enumerate(self._processes):
             assert process.stdin
-            with contextlib.suppress(BrokenPipeError), process.stdin as pipe:
-                pipe.write(b"\0".join(map(os.fsencode, folders[at :: len(self._processes)])))
+            share = [os.fspath(folder) for folder in folders[at :: len(self._processes)]]
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.write(json.dumps(share).encode() + b"\n")
+                process.stdin.flush()
+
+    def finish(self) -> None:
+        """Write a digest into each folder. If one fails, the merge tries again and reports why."""
+        for process in self._processes:
+            assert process.stdin
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.close()
         for process in self._processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_TIMEOUT_S)
@@ -65,27 +77,43 @@ def how_many_at_once() -> int:
 
 def make_digest(folder: Path) -> bytes:
     """Return the encoded digest of a node's or a rank's folder."""
+    return _begin_digest(folder)()
+
+
+def _begin_digest(folder: Path) -> Callable[[], bytes]:
+    """Do the slow part of `make_digest`, and return a function that does the rest."""
     # Imported here, so that only the process that reduces pays for numpy.
     if folder.name.startswith(layout.NODE_PREFIX):
         from orch_analysis.reduce.metrics import encode_node_digest, reduce_node
         from orch_workers.samplers.registry import SAMPLERS
 
         reducers = [kind.reduce for kind in SAMPLERS.values() if kind.reduce]
-        return encode_node_digest(reduce_node(folder, reducers))
+        return functools.partial(encode_node_digest, reduce_node(folder, reducers))
     from orch_analysis.reduce.digest import encode_digest
-    from orch_analysis.reduce.rank import reduce_rank
+    from orch_analysis.reduce.rank import add_later_steps, reduce_rank
 
-    return encode_digest(reduce_rank(folder))
+    digest = reduce_rank(folder)
+
+    def finish() -> bytes:
+        add_later_steps(digest, folder)
+        return encode_digest(digest)
+
+    return finish
 
 
 def _main() -> None:
+    """Reduce the folders on the first line of the input, and write their digests at its end."""
     os.nice(_NICENESS)
     for module in _LOADED_FIRST:
         importlib.import_module(module)
-    for name in filter(None, sys.stdin.buffer.read().split(b"\0")):
-        folder = Path(os.fsdecode(name))
+    begun = {}
+    for folder in map(Path, json.loads(sys.stdin.readline() or "[]")):
         with contextlib.suppress(Exception):
-            write_whole(folder / layout.DIGEST, make_digest(folder))
+            begun[folder] = _begin_digest(folder)
+    sys.stdin.read()
+    for folder, finish in begun.items():
+        with contextlib.suppress(Exception):
+            write_whole(folder / layout.DIGEST, finish())
     # Python's own exit would take a tenth of a second, for which the verdict would wait.
     os._exit(0)
 

@@ -29,7 +29,8 @@ def demo(store: StoreFlag = None, verbose: VerboseFlag = False, as_json: JsonFla
     require_linux("`orch demo`")
     note("Starting a 2-rank job in which one rank has a slow dataset.")
     with orch.Client(store=store) as client, _demo_job(client) as job:
-        session = follow(lambda: client.submit(job.name, run=job.run))
+        session = client.submit(job.name, run=job.run)
+        follow(session)
         finish_with_summary(session.summary, as_json, verbose=verbose)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -62,7 +63,8 @@ def command(
             return
         if not detach:
             base = None if against is None else _base(against, cleanup, store, address)
-            session = follow(lambda: client.submit(job, **options), to_verdict=not as_json)
+            session = client.submit(job, **options)
+            follow(session, to_verdict=not as_json)
             comparison = _compared(base, session.wait(), cleanup) if base else None
             finish_with_summary(
                 session.summary,
@@ -107,6 +109,8 @@ def _compared(base: "ComparedRun", session: "Session", cleanup: ExitStack) -> "C
 
 def with_flags() -> Callable[..., None]:
     """Return `command` with the spec's flags. It loads pydantic, which `orch --help` must not."""
+    # pydantic would first read the metadata of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     *own, _ = (
         p.replace(kind=p.KEYWORD_ONLY) for p in inspect.signature(command).parameters.values()
     )
