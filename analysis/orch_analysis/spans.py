@@ -1,4 +1,8 @@
-"""Sets of time intervals, each stored as a pair of arrays."""
+"""Sets of time intervals, each stored as a pair of arrays, and helpers for such arrays.
+
+A trace's reduction makes over a thousand numpy calls however short the trace is. The helpers
+stand in for numpy functions that spend several microseconds in Python before they do any work.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
@@ -30,6 +34,14 @@ class Spans(NamedTuple):
         return cls(start[gaps[:-1]], reach[gaps[1:]])
 
     @classmethod
+    def of_segments(cls, edges: Ints, chosen: Mask) -> Self:
+        """Return the union of the chosen segments between `edges`, which must strictly increase."""
+        padded = np.zeros(len(chosen) + 2, dtype=bool)
+        padded[1:-1] = chosen
+        flips = rows_where(padded[1:] != padded[:-1])
+        return cls(edges[flips[::2]], edges[flips[1::2]])
+
+    @classmethod
     def of(cls, pairs: Iterable[tuple[int, int]]) -> Self:
         start, end = np.array(list(pairs), dtype=np.int64).reshape(-1, 2).T
         return cls.union(start, end)
@@ -48,20 +60,30 @@ class Spans(NamedTuple):
     def time_before(self, times: Ints) -> Ints:
         """Return how many nanoseconds of the set lie before each time."""
         if not len(self.start):
-            return np.zeros(len(times), dtype=np.int64)
-        at = self.start.searchsorted(times, side="right")
-        whole = np.concatenate(([0], self.end - self.start)).cumsum()[at]
-        unreached = np.where(at > 0, np.maximum(self.end[at - 1] - times, 0), 0)
-        before: Ints = whole - unreached
+            return np.zeros(times.shape, dtype=np.int64)
+        times = np.maximum(times, self.start[0])
+        at = self.start.searchsorted(times, side="right") - 1
+        before: Ints = (self.end - self.start).cumsum()[at] - np.maximum(self.end[at] - times, 0)
         return before
 
+    def time_between(self, since: Ints, until: Ints) -> Ints:
+        """Return how many nanoseconds of the set lie between each pair of times."""
+        before = self.time_before(np.array([since, until]))
+        between: Ints = before[1] - before[0]
+        return between
+
     def __and__(self, other: "Spans") -> "Spans":
-        edges = distinct(np.concatenate([*self, *other]))
-        both = self.covers(edges[:-1]) & other.covers(edges[:-1])
-        return Spans.union(edges[:-1][both], edges[1:][both])
+        edges = distinct(*self, *other)
+        return Spans.of_segments(edges, self.covers(edges[:-1]) & other.covers(edges[:-1]))
 
     def overlap_ns(self, other: "Spans") -> int:
-        return int((self.time_before(other.end) - self.time_before(other.start)).sum())
+        return int(self.time_between(*other).sum())
+
+
+NO_ROWS: Ints = np.zeros(0, dtype=np.int64)
+NO_SPANS = Spans(NO_ROWS, NO_ROWS)
+NEVER: Ints = np.array([np.iinfo(np.int64).max])
+"""One time that is later than any other, to end a column that is searched."""
 
 
 def covered_ns(start: Ints, end: Ints, firsts: Ints) -> Ints:
@@ -82,7 +104,7 @@ def by_size(firsts: Ints, count: int) -> Iterator[tuple[Ints, Ints]]:
     """
     sizes = np.diff(firsts, append=count)
     for size in distinct(sizes).tolist():
-        groups = np.flatnonzero(sizes == size)
+        groups = rows_where(sizes == size)
         yield groups, firsts[groups, None] + np.arange(size)
 
 
@@ -94,10 +116,27 @@ def latest_before(marks: Ints, times: Ints, default: Ints) -> Ints:
     return np.where(at >= 0, marks[at], default)
 
 
-def distinct(values: Ints) -> Ints:
+def rows_where(flags: Mask | Ints) -> Ints:
+    """Return the indices of the true or nonzero flags, as `np.flatnonzero` does."""
+    return flags.nonzero()[0]
+
+
+def in_order(*parts: Ints) -> Ints:
+    """Return the values of all the parts in one sorted array."""
+    values = np.concatenate(parts)
+    values.sort()
+    return values
+
+
+def distinct(*parts: Ints) -> Ints:
     """Return the sorted distinct values. `np.unique` is several times slower on timestamps."""
-    ordered = np.sort(values)
+    ordered = in_order(*parts)
     return ordered[changes(ordered)]
+
+
+def lengths(edges: Ints) -> Ints:
+    """Return the distance from each edge to the next, as `np.diff` does."""
+    return edges[1:] - edges[:-1]
 
 
 def changes(values: Ints) -> Mask:
@@ -107,9 +146,12 @@ def changes(values: Ints) -> Mask:
     return differs
 
 
-def is_any(values: NDArray[np.integer], wanted: Iterable[int]) -> Mask:
-    """Return whether each value is one of a few. `np.isin` takes long to choose its method."""
-    found = np.zeros(len(values), dtype=bool)
-    for one in wanted:
+def is_any(values: NDArray[np.integer], first: int, *others: int) -> Mask:
+    """Return whether each value is one of a few. `np.isin` takes long to choose its method.
+
+    Use it for a single member of an enum too: numpy would widen the values to 64 bits to compare.
+    """
+    found: Mask = values == int(first)
+    for one in others:
         found |= values == int(one)
     return found

@@ -98,7 +98,7 @@ def _figures(tree: CallTree) -> dict[str, Floats]:
     figures = {
         "count": np.ones(len(trace)),
         "cpu_ms": trace.duration_ns / 1e6,
-        "self_cpu_ms": tree.self_ns / 1e6,
+        "self_cpu_ms": tree.self_ns() / 1e6,
     }
     own: dict[str, tuple[Ints, Floats]] = {}
     if len(events.gpu):

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from functools import cache
 from math import prod
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,7 +17,19 @@ from orch_analysis.reduce.digest import Channel, Comms, Phase, Steps, Timeline
 from orch_analysis.reduce.events import CLOCK_SLACK_NS, Events, Tag, look_up
 from orch_analysis.reduce.packing import group_of
 from orch_analysis.reduce.steps import step_at
-from orch_analysis.spans import Ints, Mask, Spans, is_any, latest_before
+from orch_analysis.spans import (
+    NEVER,
+    NO_ROWS,
+    NO_SPANS,
+    Ints,
+    Mask,
+    Spans,
+    in_order,
+    is_any,
+    latest_before,
+    lengths,
+    rows_where,
+)
 
 # As in `nccl:send 0->1` and `nccl:recv 1<-0`: the rank itself, then its peer, within the group.
 _PEER = re.compile(r" \d+(?:->|<-)(\d+)")
@@ -51,10 +63,8 @@ class _Found(NamedTuple):
     described: list[tuple[Channel, int]]
     """Each one's channel and size in bytes."""
 
-    @classmethod
-    def nothing(cls) -> Self:
-        empty = np.zeros(0, dtype=np.int64)
-        return cls(empty, empty, empty, empty, empty, [])
+
+_NOTHING = _Found(NO_ROWS, NO_ROWS, NO_ROWS, NO_ROWS, NO_ROWS, [])
 
 
 def find_comms(events: Events, rank: int, steps: Steps, work: Timeline) -> Comms | None:
@@ -81,44 +91,19 @@ def find_comms(events: Events, rank: int, steps: Steps, work: Timeline) -> Comms
 
 
 def blocked_spans(comms: Comms | None, *, on_gpu: bool) -> Spans:
-    if comms is None:
-        return Spans.of([])
+    if comms is None or all(channel.on_gpu != on_gpu for channel in comms.channels):
+        return NO_SPANS
     rows = np.array([channel.on_gpu == on_gpu for channel in comms.channels])[comms.channel]
     end = comms.end_ns[rows]
     return Spans.union(end - comms.blocked_ns[rows], end)
 
 
 def _nccl_operations(events: Events, rank: int) -> _Found:
-    trace, rows = events.trace, events.tagged(Tag.COMM_KERNEL)
+    rows = events.tagged(Tag.COMM_KERNEL)
     if not len(rows):
-        return _Found.nothing()
+        return _NOTHING
     launch = events.launch[rows]
     issued_ns = events.launched_ns(rows)
-    annotated = np.array(list(trace.comms), dtype=np.int64)
-    recorded = look_up(annotated[trace.kind[annotated] != Kind.KERNEL], trace.external_id, rows)
-    ranges = _enclosing(events, events.tagged(Tag.NCCL_RANGE), launch)
-    groups = {group.name: group.ranks for group in trace.metadata.groups}
-
-    @cache
-    def describe(
-        kernel: int, label: int, inputs: int, args: CommArgs | None
-    ) -> tuple[Channel, int]:
-        names = [trace.names[name] for name in (label, kernel) if name != ABSENT]
-        members = (args.group_ranks or groups.get(args.group or "")) if args else None
-        if members is None and not (args and args.group) and len(groups) == 1:
-            (members,) = groups.values()
-        size = _recorded_bytes(args) if args else _input_bytes(trace.input_table, inputs)
-        return _gpu_channel(rank, names, args, members), size
-
-    columns = (
-        trace.name[rows].tolist(),
-        np.where(ranges != ABSENT, trace.name[ranges], ABSENT).tolist(),
-        np.where(ranges != ABSENT, trace.inputs[ranges], ABSENT).tolist(),
-        [
-            trace.comms.get(row) or trace.comms.get(other)
-            for row, other in zip(rows.tolist(), recorded.tolist(), strict=True)
-        ],
-    )
     start, end = events.start[rows], events.end[rows]
     working = events.work_spans
     blocked_ns = _silence_before(start, end, working, working.end)
@@ -132,34 +117,66 @@ def _nccl_operations(events: Events, rank: int) -> _Found:
     # A CUDA graph's kernels share one launch, which says nothing of when each was ready.
     in_graph = events.shares_a_launch(rows)
     queued_ns = np.maximum(start - _ready(events, issued_ns), 0) * ~in_graph
-    if np.count_nonzero(launch != ABSENT) > len(launch) / 2:
+    if len(launch) / 2 < np.count_nonzero(launch != ABSENT) < len(launch):
         # The few with no launch were issued before the trace began, and belong to no step of it.
         early = (launch == ABSENT) & (start < start[launch != ABSENT][0])
         issued_ns = np.where(early, events.start.min() - 1, issued_ns)
-    return _Found(rows, issued_ns, start, queued_ns, blocked_ns, list(map(describe, *columns)))
+    return _Found(rows, issued_ns, start, queued_ns, blocked_ns, _described(events, rows, rank))
+
+
+def _described(events: Events, kernels: Ints, rank: int) -> list[tuple[Channel, int]]:
+    """Return each kernel's channel and size, from its arguments or from the calls around it."""
+    trace = events.trace
+    annotated = np.array(list(trace.comms), dtype=np.int64)
+    calls = annotated[~is_any(trace.kind[annotated], Kind.KERNEL)]
+    recorded = look_up(calls, trace.external_id, kernels)
+    ranges = _enclosing(events, events.tagged(Tag.NCCL_RANGE), events.launch[kernels])
+    groups = {group.name: group.ranks for group in trace.metadata.groups}
+
+    def describe(
+        kernel: int, label: int, inputs: int, args: CommArgs | None
+    ) -> tuple[Channel, int]:
+        names = [trace.names[name] for name in (label, kernel) if name != ABSENT]
+        members = (args.group_ranks or groups.get(args.group or "")) if args else None
+        if members is None and not (args and args.group) and len(groups) == 1:
+            (members,) = groups.values()
+        size = _recorded_bytes(args) if args else _input_bytes(trace.input_table, inputs)
+        return _gpu_channel(rank, names, args, members), size
+
+    in_range = ranges != ABSENT
+    columns = (
+        trace.name[kernels].tolist(),
+        np.where(in_range, trace.name[ranges], ABSENT).tolist(),
+        np.where(in_range, trace.inputs[ranges], ABSENT).tolist(),
+        [
+            trace.comms.get(row) or trace.comms.get(other)
+            for row, other in zip(kernels.tolist(), recorded.tolist(), strict=True)
+        ],
+    )
+    return list(map(cache(describe), *columns))
 
 
 def _ready(events: Events, issued_ns: Ints) -> Ints:
     """Return when each collective could start: once the work launched before it has ended."""
-    launched_ns = events.launched_ns(events.work)
+    launched_ns = events.work_launched_ns
     order = launched_ns.argsort(kind="stable")
-    done = np.append(0, np.maximum.accumulate(events.end[events.work][order]))
+    done = np.maximum.accumulate(np.concatenate([[0], events.end[events.work[order]]]))
     ready: Ints = np.maximum(issued_ns, done[launched_ns[order].searchsorted(issued_ns)])
     return ready
 
 
 def _host_lags(events: Events, times: Ints) -> Mask:
     """Return whether at each time the host was still preparing work, so nothing was blocked."""
-    launched_ns = np.append(events.launched_ns(events.work), np.iinfo(np.int64).max)
+    launched_ns = np.concatenate([events.work_launched_ns, NEVER])
     unlaunched = launched_ns[events.start[events.work].searchsorted(times)] > times
     phases = events.spans(events.tagged(Tag.DATA | Tag.OPTIMIZER))
-    busy = events.operator_spans.covers(times) | phases.covers(times)
-    calls = np.append(events.runtime, events.tagged(Tag.COMM_CALL | Tag.READS_DEVICE))
+    lags: Mask = unlaunched & (events.operator_spans.covers(times) | phases.covers(times))
+    if not lags.any():
+        return lags
+    calls = np.concatenate([events.runtime, events.tagged(Tag.COMM_CALL | Tag.READS_DEVICE)])
     waiting = events.spans(calls)
     long_calls = events.spans(calls[events.trace.duration_ns[calls] > CLOCK_SLACK_NS])
-    waits = waiting.covers(times) | long_calls.covers(times - CLOCK_SLACK_NS)
-    lags: Mask = unlaunched & busy & ~waits
-    return lags
+    return lags & ~(waiting.covers(times) | long_calls.covers(times - CLOCK_SLACK_NS))
 
 
 def _gpu_channel(
@@ -198,7 +215,7 @@ def _enclosing(events: Events, ranges: Ints, calls: Ints) -> Ints:
 def _gloo_operations(events: Events, work: Timeline) -> _Found:
     trace, rows = events.trace, events.tagged(Tag.GLOO)
     if not len(rows):
-        return _Found.nothing()
+        return _NOTHING
     busy, marks = _host_activity(events)
     described = []
     flows = zip(*(side.tolist() for side in _flows(events, rows, work)), strict=True)
@@ -232,11 +249,11 @@ def _host_activity(events: Events) -> tuple[Spans, Ints]:
     rows = events.on_training_thread(events.host)
     rows = rows[~events.has(rows, Tag.GLOO | Tag.STEP)]
     calls = events.has(rows, Tag.COMM_CALL)
-    may_wait = calls | (events.trace.kind[rows] == Kind.ANNOTATION)
+    may_wait = calls | is_any(events.trace.kind[rows], Kind.ANNOTATION)
     starts = np.sort(events.start[rows[may_wait]])
     holds_one = starts.searchsorted(events.end[rows]) > np.searchsorted(starts, events.start[rows])
     busy = events.spans(rows[~holds_one | events.has(rows, Tag.DATA)])
-    return busy, np.sort(np.append(events.start[rows], events.end[rows[~calls]]))
+    return busy, in_order(events.start[rows], events.end[rows[~calls]])
 
 
 def _silence_before_late_end(start: Ints, end: Ints, busy: Spans, marks: Ints) -> Ints:
@@ -245,7 +262,7 @@ def _silence_before_late_end(start: Ints, end: Ints, busy: Spans, marks: Ints) -
     gloo's thread wakes the rank and then records the end, which is late if the thread lost its core
     in between. So a long gap that ended just before an operation did was a wait for it.
     """
-    long = np.flatnonzero(np.diff(marks) >= _LONG_SILENCE_NS)
+    long = rows_where(lengths(marks) >= _LONG_SILENCE_NS)
     long = long[~busy.covers(marks[long])]
     blocked = np.full(len(end), -1)
     for back in range(1, min(len(long), _SILENCES_LOOKED_AT) + 1):
@@ -260,7 +277,7 @@ def _silence_before_late_end(start: Ints, end: Ints, busy: Spans, marks: Ints) -
 
 def _flows(events: Events, rows: Ints, work: Timeline) -> tuple[Ints, Ints]:
     """Return the pass just before each operation and the one just after: 1 forward, -1 backward."""
-    passes = np.flatnonzero(is_any(work.label, (Phase.FORWARD, Phase.BACKWARD)))
+    passes = rows_where(is_any(work.label, Phase.FORWARD, Phase.BACKWARD))
     flow = np.concatenate([[0], np.where(work.label[passes] == Phase.FORWARD, 1, -1), [0]])
     before = work.edges[passes].searchsorted(events.start[rows], side="right")
     after = np.searchsorted(work.edges[passes + 1], events.end[rows], side="right") + 1

@@ -8,7 +8,7 @@ import numpy as np
 
 from orch_analysis.read.trace.model import ABSENT, Kind, Trace
 from orch_analysis.schema.records import CUT_RANGE, FORWARD_RANGE, MODULE_RANGE_PREFIX
-from orch_analysis.spans import Ints, Mask, Spans, is_any
+from orch_analysis.spans import NO_ROWS, NO_SPANS, Ints, Mask, Spans, is_any, rows_where
 
 
 class Tag(IntFlag):
@@ -61,6 +61,11 @@ _COMM_KERNEL = re.compile(
     r"|(?:one|two)_?shot_?all_?reduce|quickreduce|allreduce_fusion|userbuffers_",
     re.IGNORECASE,
 )
+ALLOCATES = re.compile(
+    r"^(?:cuda|hip|cu)(?:Host|Ext)?(?:Malloc|Free|Alloc|Mem(?:Alloc|Free|Create|Release|Map|Unmap"
+    r"|SetAccess))"
+)
+_CROSSES_THE_BUS = re.compile(r"HtoD|DtoH|Host ->|-> Host")
 
 # A stream with less of the kernels' time than this, such as a prefetcher's, does not set the pace.
 _MAIN_STREAM_SHARE = 0.05
@@ -83,14 +88,17 @@ class Events:
         self.end: Ints = trace.start_ns + trace.duration_ns
         self.host = self.of_kind(Kind.OPERATOR, Kind.ANNOTATION)
         self.gpu = self.by_start(self.of_kind(Kind.KERNEL, Kind.MEMCPY, Kind.MEMSET))
-        kernels = self.gpu[trace.kind[self.gpu] == Kind.KERNEL]
+        kernels = self.gpu[is_any(trace.kind[self.gpu], Kind.KERNEL)]
+        self._tags_found = int(Tag.COMM_KERNEL)
         self._tags = np.zeros(len(trace), dtype=np.uint16)
         host_tags = np.zeros(len(trace.names), dtype=np.uint16)
         for name in self._names_in(self.host):
-            host_tags[name] = _host_tags(trace.names[name])
+            host_tags[name] = tags = _host_tags(trace.names[name])
+            self._tags_found |= tags
         self._tags[self.host] = host_tags[trace.name[self.host]]
         self._tags[self.with_name(kernels, _COMM_KERNEL)] = int(Tag.COMM_KERNEL)
-        self._tagged = self.by_start(self._tags.nonzero()[0])
+        self._tagged = self.by_start(rows_where(self._tags))
+        self._by_tag: dict[Tag, Ints] = {}
         self.compute = kernels[self._tags[kernels] == 0]
         self.overruns = self._cut_overruns(kernels)
         """How many kernels were recorded as longer than their stream allows, and cut short."""
@@ -112,13 +120,11 @@ class Events:
             & (trace.correlation[own] != trace.correlation[following])
         )
         self.end[own[overruns]] = self.start[following[overruns]]
-        return int(overruns.sum())
+        return int(np.count_nonzero(overruns))
 
     def _on_main_streams(self, rows: Ints) -> Ints:
         track = self.trace.track
-        time_ns = np.bincount(
-            track[self.compute], (self.end - self.start)[self.compute], len(self.trace.tracks)
-        )
+        time_ns = np.bincount(track[self.compute], self.compute_ns, len(self.trace.tracks))
         main: Ints = rows[(time_ns >= _MAIN_STREAM_SHARE * time_ns.sum())[track[rows]]]
         return main
 
@@ -136,27 +142,36 @@ class Events:
         return found
 
     def _names_in(self, rows: Ints) -> list[int]:
-        return np.flatnonzero(np.bincount(self.trace.name[rows])).tolist()
+        names: list[int] = rows_where(np.bincount(self.trace.name[rows])).tolist()
+        return names
 
     def of_kind(self, *kinds: Kind) -> Ints:
-        return is_any(self.trace.kind, kinds).nonzero()[0]
+        return rows_where(is_any(self.trace.kind, *kinds))
 
     def has(self, rows: Ints, tag: Tag) -> Mask:
-        found: Mask = (self._tags[rows] & int(tag)) != 0
-        return found
+        return (self._tags[rows] & int(tag)).astype(bool)
 
     def tagged(self, tag: Tag) -> Ints:
         """Return the rows that have the tag, in order of start."""
-        return self._tagged[self.has(self._tagged, tag)]
+        if not self._tags_found & int(tag):
+            return NO_ROWS
+        if tag not in self._by_tag:
+            self._by_tag[tag] = self._tagged[self.has(self._tagged, tag)]
+        return self._by_tag[tag]
 
     def by_start(self, rows: Ints) -> Ints:
         return rows[self.start[rows].argsort(kind="stable")]
 
     def spans(self, rows: Ints) -> Spans:
-        return Spans.union(self.start[rows], self.end[rows])
+        return Spans.union(self.start[rows], self.end[rows]) if len(rows) else NO_SPANS
 
     def name(self, row: int) -> str:
         return self.trace.names[int(self.trace.name[row])]
+
+    @property
+    def compute_ns(self) -> Ints:
+        """How long each compute kernel ran."""
+        return self.end[self.compute] - self.start[self.compute]
 
     @cached_property
     def operators(self) -> Ints:
@@ -183,12 +198,36 @@ class Events:
         return self.spans(self.work)
 
     @cached_property
+    def work_launched_ns(self) -> Ints:
+        return self.launched_ns(self.work)
+
+    @cached_property
     def launching_tracks(self) -> Mask:
         """By track: whether it is the training thread, or another that launches compute kernels."""
         launches = self.launch[self.compute]
         launching: Mask = np.arange(len(self.trace.tracks)) == self.training_track
         launching[self.trace.track[launches[launches != ABSENT]]] = True
         return launching
+
+    @cached_property
+    def launching_calls(self) -> Ints:
+        """The runtime calls, without those of helper threads."""
+        return self.on_launching_threads(self.runtime)
+
+    @cached_property
+    def allocator_calls(self) -> Ints:
+        return self.with_name(self.launching_calls, ALLOCATES)
+
+    @cached_property
+    def bus_copies(self) -> Ints:
+        """The copies between host and GPU."""
+        copies = self.gpu[is_any(self.trace.kind[self.gpu], Kind.MEMCPY)]
+        return self.with_name(copies, _CROSSES_THE_BUS)
+
+    def on_launching_threads(self, rows: Ints) -> Ints:
+        """Return the rows without those of helper threads, which pin memory or watch NCCL."""
+        own: Ints = rows[self.launching_tracks[self.trace.track[rows]]]
+        return own
 
     @cached_property
     def training_track(self) -> int | None:
@@ -231,5 +270,6 @@ def look_up(candidates: Ints, key: Ints, rows: Ints) -> Ints:
     if not len(candidates):
         return np.full(len(rows), ABSENT)
     candidates = candidates[key[candidates].argsort(kind="stable")]
-    at = np.minimum(key[candidates].searchsorted(key[rows]), len(candidates) - 1)
-    return np.where(key[candidates[at]] == key[rows], candidates[at], ABSENT)
+    wanted = key[rows]
+    found = candidates.take(key[candidates].searchsorted(wanted), mode="clip")
+    return np.where(key[found] == wanted, found, ABSENT)

@@ -29,10 +29,10 @@ def flops_rows(tree: CallTree, steps: Steps, limit: int) -> list[FlopsRow]:
     # Under autocast an operator calls itself again, in the precision that really runs.
     counted = np.setdiff1d(counted, _ancestors(tree, counted))
     if len(events.compute):
-        calls, time_ns = tree.launchers(events.compute), (events.end - events.start)[events.compute]
+        calls, time_ns = tree.launchers(events.compute), events.compute_ns
     else:
         calls = events.with_name(events.operators, _ATEN)
-        time_ns = tree.self_ns[calls]
+        time_ns = tree.self_ns()[calls]
     owners = _nearest(tree, calls, counted)
     precisions = _precisions(events, counted, owners)
     owners = np.where(

@@ -16,7 +16,7 @@ from orch_analysis.reduce.operators import MAX_NAME_CHARS
 from orch_analysis.reduce.phases import label_at, spans_of
 from orch_analysis.reduce.steps import step_at
 from orch_analysis.schema.records import MODULE_RANGE_PREFIX
-from orch_analysis.spans import Ints, Spans
+from orch_analysis.spans import Ints, Spans, distinct
 
 MODULE_RANGE = re.compile(rf"^(?:{re.escape(MODULE_RANGE_PREFIX)}|Torch-Compiled Region)")
 MAX_MODULES = 4000
@@ -38,6 +38,9 @@ class Modules:
     def __init__(self, events: Events) -> None:
         self.all: list[Module] = []
         self._events = events
+        self.has_layers = False
+        if not any(map(MODULE_RANGE.match, events.trace.names)):
+            return
         rows = events.of_kind(Kind.ANNOTATION, Kind.OPERATOR, Kind.PYTHON)
         rows = events.on_training_thread(events.with_name(rows, MODULE_RANGE))
         # With --stacks, torch adds ranges of its own for the same modules.
@@ -65,10 +68,10 @@ class Modules:
             return []
         events, size = self._events, len(self.all) + 1
         in_steps = Spans.union(steps.start_ns, steps.end_ns)
-        edges = np.unique(np.concatenate([self._forward.edges, self._backward.edges, phases.edges]))
+        edges = distinct(self._forward.edges, self._backward.edges, phases.edges)
         owners = self.at(edges[:-1]) % size
         launched_ns = events.launched_ns(events.compute)
-        kernel_ns = (events.end - events.start)[events.compute] * (step_at(steps, launched_ns) >= 0)
+        kernel_ns = events.compute_ns * (step_at(steps, launched_ns) >= 0)
         host = [np.diff((spans_of(phases, p) & in_steps).time_before(edges)) for p in _PASSES]
         device = [kernel_ns * (label_at(phases, launched_ns) == p) for p in _PASSES]
         columns = [np.bincount(owners, ns, size) for ns in host]

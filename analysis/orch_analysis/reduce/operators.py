@@ -1,7 +1,6 @@
 """Adds up a trace's time and kept memory by operator, and its time by kernel."""
 
 import re
-from functools import cached_property
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from orch_analysis.reduce.digest import OperatorTime, Steps
 from orch_analysis.reduce.events import Events, Tag
 from orch_analysis.reduce.steps import step_at
 from orch_analysis.schema.records import FORWARD_RANGE
-from orch_analysis.spans import Ints
+from orch_analysis.spans import Ints, is_any, rows_where
 
 MAX_NAME_CHARS = 300
 _ATEN = re.compile("^aten::")
@@ -31,40 +30,28 @@ class CallTree:
         """Each thread's are in order of start, with a caller before what it calls."""
         self.parent = np.full(len(trace), ABSENT)
         tracks = trace.track[rows]
-        for track in np.flatnonzero(np.bincount(tracks)):
+        for track in rows_where(np.bincount(tracks)).tolist():
             own = rows[is_own := tracks == track]
             rows[is_own] = own = own[np.lexsort((-events.end[own], events.start[own]))]
-            self._nest(own)
+            self.parent[own] = _parents(events, own)
 
-    def _nest(self, rows: Ints) -> None:
-        start = self.events.start[rows]
-        end = np.maximum(self.events.end[rows], start + 1)
-        # The parent is the nearest earlier event that is still open. Start from the previous
-        # event, and while it has ended, jump to that one's own candidate.
-        parent = np.arange(len(rows)) - 1
-        pending = np.arange(1, len(rows))
-        while len(pending):
-            pending = pending[end[parent[pending]] <= start[pending]]
-            parent[pending] = parent[parent[pending]]
-            pending = pending[parent[pending] >= 0]
-        self.parent[rows] = np.where(parent >= 0, rows[parent], ABSENT)
-
-    @cached_property
     def self_ns(self) -> Ints:
-        """Each row's duration less that of its children."""
-        events, children = self.events, np.flatnonzero(self.parent != ABSENT)
-        parents = self.parent[children]
-        inside = np.minimum(events.end[children], events.end[parents]) - events.start[children]
-        taken = np.bincount(parents, inside, len(events.trace)).astype(np.int64)
-        own: Ints = np.maximum(events.trace.duration_ns - taken, 0)
-        return own
+        """Return each row's duration less that of its children."""
+        events, is_child = self.events, self.parent != ABSENT
+        parents = self.parent[is_child]
+        inside_ns = events.end[parents]
+        np.minimum(inside_ns, events.end[is_child], out=inside_ns)
+        inside_ns -= events.start[is_child]
+        own_ns = events.trace.duration_ns.copy()
+        np.subtract.at(own_ns, parents, inside_ns)
+        return np.maximum(own_ns, 0, out=own_ns)
 
     def launchers(self, gpu_rows: Ints) -> Ints:
         """Return the innermost operator around each piece of GPU work's launch, or ABSENT."""
         launch = self.events.launch[gpu_rows]
         found = np.where(launch != ABSENT, self.parent[launch], ABSENT)
         # A runtime call can wrap a driver call.
-        wrapped = (found != ABSENT) & (self.events.trace.kind[found] == Kind.RUNTIME)
+        wrapped = (found != ABSENT) & is_any(self.events.trace.kind[found], Kind.RUNTIME)
         return np.where(wrapped, self.parent[found], found)
 
     def innermost_at(self, times: Ints) -> Ints:
@@ -72,10 +59,10 @@ class CallTree:
         events, latest = self.events, np.full(len(times), ABSENT)
         tracks = events.trace.track[self.rows]
         # Each thread apart: NCCL's watchdog makes short calls while the training thread is in one.
-        for track in np.flatnonzero(events.launching_tracks):
+        for track in rows_where(events.launching_tracks).tolist():
             rows = self.rows[tracks == track]
             begun = events.start[rows].searchsorted(times, side="right")
-            found = np.append(ABSENT, rows)[begun]
+            found = np.concatenate([[ABSENT], rows])[begun]
             while (ended := (found != ABSENT) & (events.end[found] <= times)).any():
                 found[ended] = self.parent[found[ended]]
             is_later = (latest == ABSENT) | (events.start[found] > events.start[latest])
@@ -85,15 +72,29 @@ class CallTree:
     def outermost_operators(self, rows: Ints) -> Ints:
         """Return the outermost `aten::` operator around each row, or else the row itself."""
         found, above = rows.copy(), self.parent[rows]
-        while (live := np.flatnonzero(above != ABSENT)).size:
+        while (live := rows_where(above != ABSENT)).size:
             called = live[self.events.named(above[live], _ATEN)]
             found[called] = above[called]
             above[live] = self.parent[above[live]]
         return found
 
 
+def _parents(events: Events, rows: Ints) -> Ints:
+    """Return the row that encloses each of one thread's rows, or ABSENT. They must be in order."""
+    start = events.start[rows]
+    end = np.maximum(events.end[rows], start + 1)
+    # The parent is the nearest earlier event that is still open. Start from the previous
+    # event, and while it has ended, jump to that one's own candidate.
+    parent = np.arange(-1, len(rows) - 1)
+    pending = rows_where(end[:-1] <= start[1:]) + 1
+    while len(pending):
+        parent[pending] = candidates = parent[parent[pending]]
+        pending = pending[(candidates >= 0) & (end[candidates] <= start[pending])]
+    return np.where(parent >= 0, rows[parent], ABSENT)
+
+
 def top_operators(tree: CallTree, limit: int) -> list[OperatorTime]:
-    return _by_name(tree.events, tree.rows, tree.self_ns[tree.rows], limit)
+    return _by_name(tree.events, tree.rows, tree.self_ns()[tree.rows], limit)
 
 
 def top_kernels(events: Events, limit: int) -> list[OperatorTime]:
@@ -110,9 +111,9 @@ def top_launchers(tree: CallTree, limit: int) -> dict[str, int]:
 
 def top_holders(tree: CallTree, calls: Ints, time_ns: Ints, limit: int) -> dict[str, int]:
     """Return the time of these host calls, added up by the operator that made them."""
-    if not len(calls):
+    known = rows_where(calls != ABSENT)
+    if not len(known):
         return {}
-    known = calls != ABSENT
     holders = tree.outermost_operators(calls[known])
     return {row.name: row.self_ns for row in _by_name(tree.events, holders, time_ns[known], limit)}
 
@@ -143,9 +144,9 @@ def _by_name(events: Events, rows: Ints, self_ns: Ints, limit: int) -> list[Oper
     names = events.trace.name[rows]
     counts = np.bincount(names)
     totals, selves = np.bincount(names, events.trace.duration_ns[rows]), np.bincount(names, self_ns)
-    used = np.flatnonzero(counts)
+    used = rows_where(counts)
     table: dict[str, OperatorTime] = {}
-    for name in used[np.argsort(-selves[used], kind="stable")][:limit].tolist():
+    for name in used[(-selves[used]).argsort(kind="stable")[:limit]].tolist():
         text = events.trace.names[name][:MAX_NAME_CHARS]
         row = table.setdefault(text, OperatorTime(text, 0, 0, 0))
         row.count += int(counts[name])

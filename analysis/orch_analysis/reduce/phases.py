@@ -8,20 +8,35 @@ from orch_analysis.read.trace.model import ABSENT
 from orch_analysis.reduce.digest import Part, Phase, Steps, Timeline
 from orch_analysis.reduce.events import Events, Tag
 from orch_analysis.reduce.steps import step_at
-from orch_analysis.spans import Ints, Spans, changes, distinct, is_any, latest_before
+from orch_analysis.spans import (
+    Ints,
+    Spans,
+    changes,
+    distinct,
+    in_order,
+    is_any,
+    latest_before,
+    lengths,
+)
 
 Layer = tuple[Phase | Part, Spans]
 
 
-def paint(layers: Sequence[Layer], start_ns: int, end_ns: int) -> Timeline:
-    """Label every moment with the last layer that covers it, or else as Python."""
-    points = [times for _, spans in layers for times in spans]
-    edges = distinct(np.concatenate([[start_ns, end_ns], *points]))
-    edges = edges[(edges >= start_ns) & (edges <= end_ns)]
-    label = np.full(len(edges) - 1, int(Phase.PYTHON))
+def blank_timeline(events: Events) -> Timeline:
+    """Return a timeline that spans the trace, and labels all of it as Python."""
+    return Timeline(np.array([events.start.min(), events.end.max()]), np.array([int(Phase.PYTHON)]))
+
+
+def paint(timeline: Timeline, layers: Sequence[Layer]) -> Timeline:
+    """Return the timeline with every moment relabelled by the last layer that covers it, if any."""
+    layers = [(own, spans) for own, spans in layers if len(spans.start)]
+    if not layers:
+        return timeline
+    edges = distinct(timeline.edges, *(times for _, spans in layers for times in spans))
+    edges = edges[(edges >= timeline.edges[0]) & (edges <= timeline.edges[-1])]
+    label = label_at(timeline, edges[:-1])
     for own, spans in layers:
-        if len(spans.start):
-            label[spans.covers(edges[:-1])] = own
+        label[spans.covers(edges[:-1])] = int(own)
     return joined(edges, label)
 
 
@@ -36,22 +51,20 @@ def label_at(timeline: Timeline, times: Ints) -> Ints:
 
 
 def spans_of(timeline: Timeline, *labels: int) -> Spans:
-    chosen = is_any(timeline.label, labels)
-    return Spans.union(timeline.edges[:-1][chosen], timeline.edges[1:][chosen])
+    return Spans.of_segments(timeline.edges, is_any(timeline.label, *labels))
 
 
 def time_by_step(timeline: Timeline, steps: Steps, labels: type[Phase | Part]) -> Ints:
     """Return a table of nanoseconds by step and label."""
-    edges = distinct(np.concatenate([timeline.edges, steps.start_ns, steps.end_ns]))
+    edges = distinct(timeline.edges, steps.start_ns, steps.end_ns)
     step, label = step_at(steps, edges[:-1]), label_at(timeline, edges[:-1])
     table = np.zeros((len(steps.numbers), len(labels)), dtype=np.int64)
-    np.add.at(table, (step, label), (edges[1:] - edges[:-1]) * (step >= 0))
+    np.add.at(table, (step, label), lengths(edges) * (step >= 0))
     return table
 
 
 def covered_by_step(spans: Spans, steps: Steps) -> Ints:
-    covered: Ints = spans.time_before(steps.end_ns) - spans.time_before(steps.start_ns)
-    return covered
+    return spans.time_between(steps.start_ns, steps.end_ns)
 
 
 def host_layers(events: Events, steps: Steps | None) -> list[Layer]:
@@ -86,10 +99,11 @@ def _forward(events: Events, backward: Spans, others: Sequence[Spans]) -> Spans:
     elif not len(rows):
         # Without a backward pass, whatever the model runs is forward.
         launches = events.launch[events.compute]
-        rows = events.on_training_thread(np.append(events.operators, launches[launches != ABSENT]))
-        rows = rows[~events.has(rows, Tag.COMM_CALL)]
+        rows = np.concatenate([events.operators, launches[launches != ABSENT]])
+        rows = events.on_training_thread(rows[~events.has(rows, Tag.COMM_CALL)])
     for spans in others:
-        rows = rows[~spans.covers(events.start[rows])]
+        if len(spans.start):
+            rows = rows[~spans.covers(events.start[rows])]
     return events.spans(rows)
 
 
@@ -108,8 +122,5 @@ def _bridge(spans: Spans, breaks: Sequence[Ints]) -> Spans:
     """Close each gap in which no other phase begins, since it is the interpreter between calls."""
     if len(spans.start) < 2:
         return spans
-    marks = np.sort(np.concatenate(breaks))
-    before = marks.searchsorted(spans.start, side="right")
-    end = spans.end.copy()
-    end[:-1] = np.where(before[1:] == before[:-1], spans.start[1:], end[:-1])
-    return Spans.union(spans.start, end)
+    opens = changes(in_order(*breaks).searchsorted(spans.start, side="right"))
+    return Spans(spans.start[opens], spans.end[np.concatenate([opens[1:], opens[:1]])])

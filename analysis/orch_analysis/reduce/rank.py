@@ -36,6 +36,7 @@ from orch_analysis.reduce.modules import Modules
 from orch_analysis.reduce.outline import outline_of
 from orch_analysis.reduce.phases import (
     Layer,
+    blank_timeline,
     covered_by_step,
     host_layers,
     label_at,
@@ -47,7 +48,7 @@ from orch_analysis.reduce.stacks import reduce_stacks
 from orch_analysis.schema import records
 from orch_analysis.schema.history import RANK_HISTORY, RankHistory
 from orch_analysis.schema.records import AgentRecord, Pause, RankRecord
-from orch_analysis.spans import Ints, Spans, is_any
+from orch_analysis.spans import Ints, Spans, is_any, lengths, rows_where
 
 CUT_OFF = "the trace is cut off"
 
@@ -171,19 +172,17 @@ def add_trace(digest: RankDigest, trace: Trace, agent: AgentRecord | None = None
     if not (steps := _steps(events, digest)):
         return None
 
-    extent = int(events.start.min()), int(events.end.max())
-    layers = host_layers(events, steps)
-    work = paint(layers, *extent)
+    work = paint(blank_timeline(events), host_layers(events, steps))
     comms = find_comms(events, digest.rank, steps, work)
-    layers += [(Phase.COMMUNICATION, blocked_spans(comms, on_gpu=False)), *_pauses(agent)]
-    by_phase = host_phases = paint(layers, *extent)
+    blocked = blocked_spans(comms, on_gpu=False)
+    by_phase = host_phases = paint(work, [(Phase.COMMUNICATION, blocked), *_pauses(agent)])
     # A compiler makes much garbage, so its collections count as compilation.
-    layers.append((Part.COMPILATION, events.spans(events.tagged(Tag.COMPILE))))
+    by_part = host = paint(by_phase, [(Part.COMPILATION, events.spans(events.tagged(Tag.COMPILE)))])
+    host_steps = steps
     if len(events.gpu):
         silent = device.silences(events)
         waits = device.host_waits(events, silent)
-        layers += [(Part.ALLOCATOR, events.spans(device.allocator_calls(events))), waits.layer]
-        host, host_steps = paint(layers, *extent), steps
+        host = paint(host, [(Part.ALLOCATOR, events.spans(events.allocator_calls)), waits.layer])
         steps = stepping.device_steps(events, host_steps)
         blocked = blocked_spans(comms, on_gpu=True)
         by_phase, by_part = device.gpu_timelines(events, work, by_phase, host, blocked)
@@ -191,16 +190,10 @@ def add_trace(digest: RankDigest, trace: Trace, agent: AgentRecord | None = None
         digest.device = device.device_lane(events, by_part, steps, waits, comms)
         _add_device_evidence(digest, tree, steps, waits)
         digest.holders_ns["host_bound"] = _idle_in_silences(tree, steps, by_part, silent)
-    else:
-        host, host_steps = paint(layers, *extent), steps
-        by_part = host
     steps.phase_ns = time_by_step(by_phase, steps, Phase)
     steps.part_ns = time_by_step(by_part, steps, Part)
-    in_operators = events.spans(events.on_training_thread(events.operators))
-    steps.operator_ns = covered_by_step(spans_of(by_part, Part.PYTHON) & in_operators, steps)
-    calls = events.start[events.on_training_thread(events.host)]
-    calls = stepping.step_at(host_steps, calls[label_at(work, calls) == Phase.FORWARD])
-    steps.forward_calls = np.bincount(calls[calls >= 0], minlength=len(steps.numbers))
+    steps.operator_ns = covered_by_step(_python_in_operators(events, by_part), steps)
+    steps.forward_calls = _forward_calls(events, work, host_steps)
     steps.host_edges_ns = np.array([host_steps.start_ns, host_steps.end_ns])
     digest.steps = steps
     digest.kept_bytes = operators.top_keepers(tree, host_steps, MAX_HOLDERS)
@@ -227,13 +220,25 @@ def _note_defects(digest: RankDigest, events: Events) -> None:
         )
 
 
+def _python_in_operators(events: Events, parts: Timeline) -> Spans:
+    """Return the times outside every phase at which the training thread was in an operator."""
+    return spans_of(parts, Part.PYTHON) & events.spans(events.on_training_thread(events.operators))
+
+
+def _forward_calls(events: Events, work: Timeline, steps: Steps) -> Ints:
+    """Return how many operators and ranges the training thread began in each step's forward."""
+    start = events.start[events.on_training_thread(events.host)]
+    step = stepping.step_at(steps, start[is_any(label_at(work, start), Phase.FORWARD)])
+    return np.bincount(step[step >= 0], minlength=len(steps.numbers))
+
+
 def _add_device_evidence(
     digest: RankDigest, tree: operators.CallTree, steps: Steps, waits: device.HostWaits
 ) -> None:
     events = tree.events
-    copies, fp32 = device.bus_copies(events), device.fp32_kernels(events)
-    allocations = device.allocator_calls(events)
-    syncs = waits.rows[waits.why == Wait.SYNCHRONIZATION]
+    copies, allocations = events.bus_copies, events.allocator_calls
+    fp32 = device.fp32_kernels(events)
+    syncs = waits.rows[is_any(waits.why, Wait.SYNCHRONIZATION)]
     syncs = syncs[stepping.step_at(steps, events.start[syncs]) >= 0]
     duration_ns = events.trace.duration_ns
     held: dict[str, tuple[Ints, Ints]] = {
@@ -258,8 +263,7 @@ def _idle_in_silences(
     if not len(silent.start):
         return {}
     idle = spans_of(gpu_parts, Part.FORWARD, Part.BACKWARD, Part.OPTIMIZER, Part.PYTHON)
-    since, until = (times.clip(steps.start_ns[0], steps.end_ns[-1]) for times in silent)
-    idle_ns = idle.time_before(until) - idle.time_before(since)
+    idle_ns = idle.time_between(*np.clip(silent, steps.start_ns[0], steps.end_ns[-1]))
     return operators.top_holders(tree, tree.innermost_at(silent.start), idle_ns, MAX_HOLDERS)
 
 
@@ -290,14 +294,14 @@ def _pauses(agent: AgentRecord | None) -> list[Layer]:
 
 def _keep_detail(digest: RankDigest, steps: Steps, host: Timeline, comms: Comms | None) -> None:
     """Keep the lanes and the operations for as many whole steps as the size limits allow."""
-    digest.host = Lane(host.edges, host.label, np.diff(host.edges) * ~is_any(host.label, WAITS))
+    digest.host = Lane(host.edges, host.label, lengths(host.edges) * ~is_any(host.label, *WAITS))
     fits = np.ones(len(steps.numbers), dtype=bool)
     for lane in (digest.host, *([digest.device.lane] if digest.device else [])):
         first = lane.edges.searchsorted(steps.start_ns[0])
         fits &= lane.edges.searchsorted(steps.end_ns) - first <= MAX_SEGMENTS
     if comms:
         fits &= np.bincount(comms.step[comms.step >= 0], minlength=len(fits)).cumsum() <= MAX_COMMS
-    steps.detailed = count = max(int(fits.sum()), 1)
+    steps.detailed = count = max(int(np.count_nonzero(fits)), 1)
     until_ns = int(steps.end_ns[count - 1])
     digest.host = _until(digest.host, until_ns)
     if own := digest.device:
@@ -311,7 +315,7 @@ def _keep_detail(digest: RankDigest, steps: Steps, host: Timeline, comms: Comms 
             wait=own.wait[waits],
         )
     if comms:
-        digest.comms = comms.take(np.flatnonzero((comms.step >= 0) & (comms.step < count)))
+        digest.comms = comms.take(rows_where((comms.step >= 0) & (comms.step < count)))
         if count < len(fits):
             digest.warnings.append(
                 f"Collectives were matched in the first {count} of {len(fits)} steps only, "

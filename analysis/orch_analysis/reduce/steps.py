@@ -10,7 +10,7 @@ from orch_analysis.read.trace.model import ABSENT, Kind
 from orch_analysis.reduce.digest import Steps, StepSource
 from orch_analysis.reduce.events import Events, Tag
 from orch_analysis.schema.records import AgentRecord
-from orch_analysis.spans import Ints, distinct
+from orch_analysis.spans import Ints, distinct, is_any
 
 MAX_STEPS = 2000
 MIN_REPEATS = 4
@@ -132,11 +132,14 @@ def device_steps(events: Events, host: Steps) -> Steps:
     end = host.end_ns.copy()
     np.maximum.at(end, step, events.end[rows])
     end = np.maximum.accumulate(end)
-    start = np.maximum(host.start_ns, np.append(0, end[:-1]))
+    start = host.start_ns.copy()
+    start[1:] = np.maximum(start[1:], end[:-1])
     # Work from before the trace may still be draining: it is in no step.
-    first = rows[(events.trace.kind[rows] == Kind.KERNEL) & ~events.has(rows, Tag.COMM_KERNEL)][:1]
-    backlog_ns = int((events.start[first] - events.end[events.launch[first]]).sum())
-    start[0] += max(backlog_ns, 0)
+    kernels = rows[
+        is_any(events.trace.kind[rows], Kind.KERNEL) & ~events.has(rows, Tag.COMM_KERNEL)
+    ]
+    if len(kernels):
+        start[0] += max(events.start[kernels[0]] - events.end[events.launch[kernels[0]]], 0)
     # On another stream, the step's own work can overtake it.
     unlaunched = events.compute[events.launch[events.compute] == ABSENT]
     if len(unlaunched) and (drained_ns := events.end[unlaunched].max()) < (start[0] + end[0]) / 2:

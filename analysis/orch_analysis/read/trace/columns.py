@@ -9,7 +9,7 @@ import struct
 from array import array
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, Generic, TypeVar
 
@@ -39,6 +39,7 @@ from orch_analysis.read.trace.model import (
     Trace,
     Track,
 )
+from orch_analysis.spans import rows_where
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -196,10 +197,9 @@ class TraceBuilder:
         names: Numbering[str] = Numbering()
         tracks: Numbering[Track] = Numbering()
         inputs: Numbering[Inputs] = Numbering()
-        track_for = cache(track_of)
-        site_kind = np.array([kind_of(cat, name) for cat, name, _, _ in self._sites], np.uint8)
+        site_kind = np.fromiter((kind_of(cat, name) for cat, name, _, _ in self._sites), np.uint8)
         site_name = np.array([names[name] for _, name, _, _ in self._sites], np.int32)
-        site_track = np.array([tracks[track_for(p, t)] for _, _, p, t in self._sites], np.int32)
+        site_track = np.array([tracks[track_of(p, t)] for _, _, p, t in self._sites], np.int32)
         shape_inputs = [inputs[inputs_of(*shape)] for shape in self._shapes]
 
         site = self._site.take()
@@ -253,7 +253,7 @@ def _badly_timed(
     zero = start_ns == 0
     if zero.any() and (zero.all() or start_ns[~zero].min() < _STARTS_AT_ZERO_NS):
         zero &= np.isin(kind, GPU_WORK)
-    return np.flatnonzero(zero | (duration_ns < 0))
+    return rows_where(zero | (duration_ns < 0))
 
 
 def _without(rows: NDArray[np.intp], column: NDArray[Any]) -> NDArray[Any]:
@@ -277,6 +277,7 @@ def kind_of(category: str, name: str) -> Kind:
     return Kind.ANNOTATION if kind is Kind.OPERATOR and name.startswith(STEP_PREFIX) else kind
 
 
+@lru_cache(maxsize=1024)
 def track_of(pid: int | str, tid: int | str) -> Track:
     return Track(_number_if_any(pid), _number_if_any(tid))
 

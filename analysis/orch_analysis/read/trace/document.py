@@ -59,7 +59,7 @@ class Document:
         self._read_head()
         while not self._array_closed:
             self._read_more()
-            yield self._whole_block(decode) or decode(self._event_by_event())
+            yield self._whole_block(decode) or decode(self._valid_rest() or self._event_by_event())
             if self._exhausted and not self._array_closed:
                 self.notes.cut_off = True
                 return
@@ -154,6 +154,15 @@ class Document:
                 return events
         return []
 
+    def _valid_rest(self) -> bytes | None:
+        """Consume and return the rest of the array, if the file is all read and that is valid."""
+        if self._exhausted:
+            with suppress(IncompleteError):
+                if end := _end_if_valid(text := b"[" + self._text, 0, b"]"):
+                    self._text, self._array_closed = text[end:], True
+                    return text[:end]
+        return None
+
     def _event_by_event(self) -> bytes:
         """Consume as many events as can be told apart, and return them as a valid JSON array."""
         self._read_more(2 * LOOKAHEAD_BYTES - len(self._text))
@@ -187,7 +196,7 @@ class Document:
     def _next_event(self, start: int) -> tuple[bytes | None, int]:
         """Return the event at `start` as valid JSON (None if beyond repair), and its end."""
         text = self._text
-        end = _end_if_valid(text, start)
+        end = _end_if_valid(text, start, b"}")
         if end and (_BETWEEN_EVENTS.match(text, end - 1) or _LAST_EVENT_END.match(text, end - 1)):
             return text[start:end], end
         repairer = Repairer(text, start)
@@ -224,8 +233,8 @@ def _skip_separator(text: bytes, position: int) -> int:
     return match.end() if match else position
 
 
-def _end_if_valid(text: bytes, start: int) -> int | None:
-    """Return where the value at `start` ends, or None if it is not valid JSON.
+def _end_if_valid(text: bytes, start: int, closer: bytes) -> int | None:
+    """Return where the value at `start` ends with `closer`, or None if it is not valid JSON.
 
     msgspec says where a value ends, and that it is unfinished, only in the text of its error.
     """
@@ -236,8 +245,8 @@ def _end_if_valid(text: bytes, start: int) -> int | None:
         if "truncated" in str(error):
             raise IncompleteError from None
         trailing = _TRAILING.search(str(error))
-        return text.rfind(b"}", start, start + int(trailing[1]) - 1) + 1 if trailing else None
-    return text.rfind(b"}", start) + 1
+        return text.rfind(closer, start, start + int(trailing[1]) - 1) + 1 if trailing else None
+    return text.rfind(closer, start) + 1
 
 
 def _boundaries_from_end(text: bytes) -> Iterator[tuple[int, int]]:

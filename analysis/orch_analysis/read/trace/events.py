@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from decimal import Decimal
+from functools import cache
 from typing import Annotated, Generic, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
+from msgspec.json import Decoder
 
 from orch_analysis.read.trace.limits import Loss, Notes, Repair
 from orch_analysis.read.trace.model import ABSENT
@@ -93,16 +95,21 @@ class _ExactTime(Struct, gc=False):
     ts: Decimal = Decimal(0)
 
 
-_ITEMS = msgspec.json.Decoder(list[Raw])
-_MEMBERS = msgspec.json.Decoder(dict[str, Raw])
+_ITEMS = Decoder(list[Raw])
+_MEMBERS = Decoder(dict[str, Raw])
+
+
+@cache
+def _decoders(event: type[E]) -> tuple[Decoder[E], Decoder[list[E]]]:
+    """Return the decoders of one event and of an array of them."""
+    return Decoder(event, strict=False), Decoder(list[event], strict=False)  # type: ignore[valid-type]
 
 
 class EventDecoder(Generic[E]):
     """Decodes an array of events. It drops a field of the wrong type and keeps its event."""
 
     def __init__(self, event_type: type[E], notes: Notes) -> None:
-        self._many = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
-        self._one = msgspec.json.Decoder(event_type, strict=False)
+        self._one, self._many = _decoders(event_type)
         self._notes = notes
 
     def __call__(self, text: bytes) -> list[E]:

@@ -61,6 +61,8 @@ class Notes:
         self.cut_off = False
 
     def warnings(self) -> list[str]:
+        if not self.counts.total():
+            return []
         lines = []
         for verb, kinds in (("repaired", Repair), ("left out", Loss)):
             found = [f"{kind.value} ({self.counts[kind]:,})" for kind in kinds if self.counts[kind]]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from orch_analysis.errors import InputError
 from orch_analysis.read.files import MAX_RANK
 from orch_analysis.read.trace.model import ABSENT, GPU_WORK, STEP_PREFIX, Kind, Trace
+from orch_analysis.spans import Mask, is_any, rows_where
 
 BY_ORDER = "order"
 
@@ -73,12 +74,14 @@ def split_ranks(trace: Trace, name: str) -> list[Trace]:
 
     Raises InputError if the processes wrote over each other.
     """
+    with_operators = _processes_with(trace, is_any(trace.kind, Kind.OPERATOR))
+    if len(with_operators) < 2:
+        return [trace]
     pids = sorted({track.pid for track in trace.tracks}, key=lambda pid: natural_order(str(pid)))
     process = np.array([pids.index(track.pid) for track in trace.tracks])[trace.track]
     is_step = np.array([text.startswith(STEP_PREFIX) for text in trace.names])[trace.name]
     leads = (is_step & (trace.kind == Kind.ANNOTATION)) | (trace.kind == Kind.RUNTIME)
-    with_operators = np.bincount(process[trace.kind == Kind.OPERATOR], minlength=len(pids))
-    hosts = np.flatnonzero(np.bincount(process[leads], minlength=len(pids)) * with_operators)
+    hosts = sorted(map(pids.index, with_operators & _processes_with(trace, leads)))
     if len(hosts) < 2:
         return [trace]
     if trace.metadata.rank is not None and trace.warnings:
@@ -102,6 +105,12 @@ def split_ranks(trace: Trace, name: str) -> list[Trace]:
         _part(trace, np.flatnonzero(owner[process] == host), rank, world_size)
         for rank, host in enumerate(hosts)
     ]
+
+
+def _processes_with(trace: Trace, chosen: Mask) -> set[int | str]:
+    """Return the ids of the processes that have any of the chosen rows."""
+    tracks = rows_where(np.bincount(trace.track[chosen]))
+    return {trace.tracks[track].pid for track in tracks.tolist()}
 
 
 def _part(trace: Trace, rows: NDArray[np.intp], rank: int, world_size: int) -> Trace:

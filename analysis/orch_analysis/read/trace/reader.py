@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
@@ -123,6 +124,11 @@ def read_metadata(members: Mapping[str, Raw]) -> Metadata:
 
 def _get(members: Mapping[str, Raw], key: str, expected: Any) -> Any:
     try:
-        return msgspec.json.decode(members[key], type=expected, strict=False)
-    except (KeyError, msgspec.DecodeError):
+        return _decoder(expected).decode(members[key]) if key in members else None
+    except msgspec.DecodeError:
         return None
+
+
+@cache
+def _decoder(expected: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(expected, strict=False)

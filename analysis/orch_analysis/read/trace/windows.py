@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 
-import numpy as np
 from msgspec import Struct
 
 from orch_analysis.errors import InputError
 from orch_analysis.read.trace.model import STEP_PREFIX, Kind, Trace
 from orch_analysis.read.trace.ranks import BY_ORDER
+from orch_analysis.spans import is_any, rows_where
 from orch_analysis.wording import some_of
 
 # Two processes that recorded this close together are ranks of one job, not two runs.
@@ -47,7 +47,7 @@ def step_spans(trace: Trace) -> list[tuple[int, int, int]]:
         for index, name in enumerate(trace.names)
         if name.startswith(STEP_PREFIX) and (digits := name[len(STEP_PREFIX) :][:18]).isdecimal()
     }
-    rows = np.flatnonzero(trace.kind == Kind.ANNOTATION)
+    rows = rows_where(is_any(trace.kind, Kind.ANNOTATION))
     columns = (trace.name[rows], trace.start_ns[rows], trace.duration_ns[rows])
     return [
         (numbers[name], start, start + duration)
@@ -58,7 +58,7 @@ def step_spans(trace: Trace) -> list[tuple[int, int, int]]:
 
 def recording_of(trace: Trace, name: str, rank: int | None) -> Recording:
     steps = step_spans(trace)
-    on_host = (trace.kind == Kind.OPERATOR) | (trace.kind == Kind.ANNOTATION)
+    on_host = is_any(trace.kind, Kind.OPERATOR, Kind.ANNOTATION)
     return Recording(
         name=name,
         rank=rank,
