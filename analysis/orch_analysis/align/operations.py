@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from orch_analysis.align.steps import Alignment
 from orch_analysis.reduce.digest import Channel, Comms, RankDigest
 from orch_analysis.reduce.packing import Group
-from orch_analysis.spans import Ints, Mask
+from orch_analysis.spans import Ints, Mask, rows_where
 
 UNMATCHED = -1
 SLACK_NS = 2_000_000
@@ -61,15 +61,16 @@ class Operations(Struct, kw_only=True):
 def gather(digests: Sequence[RankDigest], alignment: Alignment) -> Operations:
     """Return the unmatched table of the operations in `digests`, which must be in order of rank."""
     channels: dict[Channel, int] = {}
-    parts: list[tuple[Ints, ...]] = [(np.zeros(0, dtype=np.int64),) * 8]
+    # The columns grow in place, since joining the ranks' parts would hold the table twice.
+    columns = [bytearray() for _ in range(8)]
     for rank, comms, step in _aligned(digests, alignment):
         renamed = np.array([channels.setdefault(c, len(channels)) for c in comms.channels])
         times = comms.start_ns, comms.end_ns, comms.queued_ns, comms.blocked_ns
-        parts.append(
-            (renamed[comms.channel], np.full(len(step), rank), step, *times, comms.size_bytes)
-        )
-    channel, ranks, step, start, end, queued, blocked, size = map(
-        np.concatenate, zip(*parts, strict=True)
+        own = renamed[comms.channel], np.full(len(step), rank), step, *times, comms.size_bytes
+        for column, values in zip(columns, own, strict=True):
+            column += values.astype(np.int64, copy=False).data
+    channel, ranks, step, start, end, queued, blocked, size = (
+        np.frombuffer(column, np.int64) for column in columns
     )
     return Operations(
         channels=list(channels),
@@ -91,7 +92,7 @@ def _aligned(
     for digest in digests:
         if comms := digest.comms:
             step = alignment.numbers[digest.rank][comms.step]
-            rows = np.flatnonzero(step >= 0)
+            rows = rows_where(step >= 0)
             if len(rows) > (share := MAX_OPERATIONS // len(digests)):
                 rows = rows[step[rows] < max(step[rows[share]], step[rows[0]] + 1)]
             yield digest.rank, comms.take(rows), step[rows]
@@ -147,9 +148,9 @@ def last_arrivals(match: Ints, start_ns: Ints, end_ns: Ints) -> Ints:
     # Sorted together by match and then time, each end follows the arrivals that preceded it.
     order = np.lexsort((np.append(start_ns, end_ns), np.append(match, match)))
     is_arrival = order < count
-    latest = np.maximum.accumulate(np.where(is_arrival, np.arange(2 * count), 0))
+    arrivals_before = rows_where(~is_arrival) - np.arange(count)
     last = np.empty(count, dtype=np.int64)
-    last[order[~is_arrival] - count] = order[latest[~is_arrival]]
+    last[order[~is_arrival] - count] = order[is_arrival][arrivals_before - 1]
     return np.where(match == UNMATCHED, np.arange(count), last)
 
 

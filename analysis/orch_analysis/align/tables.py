@@ -1,6 +1,6 @@
 """Builds the summary's figures for each rank and across ranks."""
 
-from array import array
+import struct
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -20,6 +20,8 @@ from orch_analysis.schema.summary import (
 from orch_analysis.spans import Floats, Ints
 
 MAX_OUTLIERS = 8
+
+_pack_row = struct.Struct("4q").pack
 
 
 def rank_summary(job: AlignedRanks, digest: RankDigest) -> RankSummary:
@@ -112,13 +114,15 @@ def phase_spreads(ranks: Sequence[RankSummary], step_ms: float | None) -> dict[s
 def operator_table(by_rank: Iterable[tuple[int, Sequence[OperatorTime]]]) -> list[OperatorSummary]:
     """Return the costliest operators. Each rank's rows are read once, and not kept."""
     # By name: a rank, its count, its total and its self time, and then the same for the next.
-    by_name: dict[str, array[int]] = defaultdict(lambda: array("q"))
+    by_name: dict[str, bytearray] = defaultdict(bytearray)
     rank_count = 0
     for rank, own in by_rank:
         rank_count += 1
         for row in own:
-            by_name[row.name].extend((rank, row.count, row.total_ns, row.self_ns))
-    tables = {name: np.array(flat).reshape(-1, 4).T for name, flat in by_name.items()}
+            by_name[row.name] += _pack_row(rank, row.count, row.total_ns, row.self_ns)
+    tables = {
+        name: np.frombuffer(flat, np.int64).reshape(-1, 4).T for name, flat in by_name.items()
+    }
     sums_ns = {name: table[3].sum(dtype=float) for name, table in tables.items()}
     least_gap_ms = sum(sums_ns.values()) / max(rank_count, 1) / 1e6 / 100
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orch_analysis.read.trace.model import ABSENT, MemoryEvents
+from orch_analysis.read.trace.model import ABSENT, Kind, MemoryEvents
 from orch_analysis.reduce.digest import (
     DEVICE_PARTS,
     Comms,
@@ -127,16 +127,12 @@ _NO_WAITS = HostWaits(NO_ROWS, NO_ROWS, NO_ROWS, NO_ROWS)
 
 def silences(events: Events) -> Spans:
     """Return the silences: long gaps between the host's events, outside loading and compiling."""
-    marks = _marks(events)
+    seen = is_any(events.trace.kind, Kind.OPERATOR, Kind.ANNOTATION, Kind.RUNTIME)
+    seen &= events.launching_tracks[events.trace.track]
+    marks = in_order(events.start[seen], events.end[seen])
     long = rows_where(lengths(marks) >= _LONG_SILENCE_NS)
     long = long[~events.spans(events.tagged(Tag.DATA | Tag.COMPILE)).covers(marks[long])]
     return Spans(marks[long], marks[long + 1])
-
-
-def _marks(events: Events) -> Ints:
-    """Return the sorted starts and ends of the events on the threads that launch kernels."""
-    seen = np.concatenate([events.on_launching_threads(events.host), events.launching_calls])
-    return in_order(events.start[seen], events.end[seen])
 
 
 def host_waits(events: Events, silent: Spans) -> HostWaits:
@@ -201,26 +197,17 @@ def gpu_timelines(
     `phases` and `parts` are the host's. `work` is `phases` without the pauses and waits, which
     launch nothing, and `blocked` is when the GPU stood still for other ranks.
     """
-    rows = events.work
-    if not len(rows):
+    if not len(events.work):
         return phases, parts
-    start, end, launch = events.start[rows], events.end[rows], events.launch[rows]
-    launched_in = label_at(work, events.work_launched_ns)
-    # With no launch in the trace, a kernel's neighbour is a better guide than the host.
-    known = np.maximum.accumulate(np.where(launch != ABSENT, np.arange(len(rows)), -1))
-    launched_in = np.where(known >= 0, launched_in[known], launched_in)
-    # A gap before work that is already queued is not the host's doing.
-    reach, queued_ns = np.maximum.accumulate(end), _queued_ns(events, rows)
-    held_from = np.minimum(
-        start, np.maximum(queued_ns, np.concatenate([queued_ns[:1], reach[:-1]]))
-    )
+    held_from, reach = _held(events)
     copying = events.spans(events.bus_copies)
-
+    start = events.start[events.work]
     edges = distinct(phases.edges, parts.edges, held_from, start, reach, *blocked, *copying)
     times = edges[:-1]
     at = held_from.searchsorted(times, side="right") - 1
     held = (at >= 0) & (times < reach[at])
-    phase = np.where(held, launched_in[at], label_at(phases, times))
+    phase = label_at(phases, times)
+    phase[held] = _launched_in(events, work)[at[held]]
     part = label_at(parts, times)
     # A host that waits while the main streams are empty waits for work on another stream.
     busy = held | is_any(part, Part.DEVICE_WAIT)
@@ -233,6 +220,26 @@ def gpu_timelines(
     stands_still = blocked.covers(times)
     phase[stands_still] = part[stands_still] = Part.COMMUNICATION
     return joined(edges, phase), joined(edges, part)
+
+
+def _held(events: Events) -> tuple[Ints, Ints]:
+    """Return from when each piece of work held the GPU, and when it and all before it had ended.
+
+    A gap before work that is already queued is not the host's doing, so the work holds that too.
+    """
+    rows = events.work
+    reach, queued_ns = np.maximum.accumulate(events.end[rows]), _queued_ns(events, rows)
+    queued_ns[1:] = np.maximum(queued_ns[1:], reach[:-1])
+    return np.minimum(events.start[rows], queued_ns), reach
+
+
+def _launched_in(events: Events, work: Timeline) -> Ints:
+    """Return the phase that launched each piece of work."""
+    phase = label_at(work, events.work_launched_ns)
+    has_launch = events.launch[events.work] != ABSENT
+    # With no launch in the trace, a kernel's neighbour is a better guide than the host.
+    known = np.maximum.accumulate(np.where(has_launch, np.arange(len(phase)), -1))
+    return np.where(known >= 0, phase[known], phase)
 
 
 def _queued_ns(events: Events, rows: Ints) -> Ints:

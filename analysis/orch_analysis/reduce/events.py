@@ -173,7 +173,7 @@ class Events:
         """How long each compute kernel ran."""
         return self.end[self.compute] - self.start[self.compute]
 
-    @cached_property
+    @property
     def operators(self) -> Ints:
         return self.of_kind(Kind.OPERATOR)
 
@@ -211,8 +211,9 @@ class Events:
 
     @cached_property
     def launching_calls(self) -> Ints:
-        """The runtime calls, without those of helper threads."""
-        return self.on_launching_threads(self.runtime)
+        """The runtime calls, without those of helper threads, which pin memory or watch NCCL."""
+        calls: Ints = self.runtime[self.launching_tracks[self.trace.track[self.runtime]]]
+        return calls
 
     @cached_property
     def allocator_calls(self) -> Ints:
@@ -223,11 +224,6 @@ class Events:
         """The copies between host and GPU."""
         copies = self.gpu[is_any(self.trace.kind[self.gpu], Kind.MEMCPY)]
         return self.with_name(copies, _CROSSES_THE_BUS)
-
-    def on_launching_threads(self, rows: Ints) -> Ints:
-        """Return the rows without those of helper threads, which pin memory or watch NCCL."""
-        own: Ints = rows[self.launching_tracks[self.trace.track[rows]]]
-        return own
 
     @cached_property
     def training_track(self) -> int | None:

@@ -136,7 +136,9 @@ def top_keepers(tree: CallTree, steps: Steps, limit: int) -> dict[str, int]:
     last, step, calls = (values[calls != ABSENT] for values in (last, step, calls))
     names = tree.events.trace.name[tree.outermost_operators(calls)]
     steady = [name for name in set(names.tolist()) if len(set(step[names == name])) > count / 2]
-    rows = np.isin(names, steady)
+    if not steady:
+        return {}
+    rows = is_any(names, *steady)
     return top_holders(tree, calls[rows], memory.change_bytes[last[rows]] // max(count, 1), limit)
 
 

@@ -110,7 +110,8 @@ def _forward(events: Events, backward: Spans, others: Sequence[Spans]) -> Spans:
 def _differentiated(events: Events, backward: Spans) -> Ints:
     """Return the operators whose gradients were computed."""
     sequence = events.trace.sequence
-    rows = events.by_start(events.operators[sequence[events.operators] != ABSENT])
+    rows = events.operators
+    rows = events.by_start(rows[sequence[rows] != ABSENT])
     in_backward = backward.covers(events.start[rows])
     wanted = sequence[rows[events.has(rows, Tag.BACKWARD)]]
     rows = events.on_training_thread(rows[~in_backward & np.isin(sequence[rows], wanted)])

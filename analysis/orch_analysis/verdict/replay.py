@@ -98,8 +98,9 @@ def _steady_step_ms(
     is_kept[:lanes] = is_kept[graph.finishes] = True
     kept, number = np.flatnonzero(is_kept[:-1])[lanes:], np.cumsum(is_kept) - 1
     origin, since_ms = _origins(first, delay_ms + second_ms, is_kept)
+    # A view yields Python numbers as a list does, without holding them all at once.
     columns = [
-        column.tolist()
+        column.data
         for before, after_ms in ((first, delay_ms + second_ms), (second, second_ms))
         for column in (number[origin[before[kept]]], since_ms[before[kept]] + after_ms[kept])
     ]

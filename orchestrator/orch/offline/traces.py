@@ -8,7 +8,6 @@ from orch.collector import collector_paused
 from orch.errors import InputError
 from orch.locations import InputFile
 from orch.offline.parallel import map_on_cores
-from orch_analysis.merge import merge
 from orch_analysis.read.trace.limits import NotATraceError
 from orch_analysis.read.trace.model import Trace
 from orch_analysis.read.trace.ranks import BY_ORDER, rank_in_name, ranks_from_option, split_ranks
@@ -74,6 +73,9 @@ def analyse_traces(files: Sequence[InputFile], rank_from: str | None, window: in
     absent = _absent(chosen, windows, damaged)
     digests = [result.digest for result in results.values()]
     with collector_paused():
+        # Imported only now, so that the processes that read the files do not each hold it.
+        from orch_analysis.merge import merge
+
         summary = merge(digests, absent=absent)
     warnings += [*_repairs(list(results.values())), *_skipped(unusable)]
     summary.warnings += warnings
