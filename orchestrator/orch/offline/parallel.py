@@ -2,6 +2,9 @@
 
 Spawning workers would run the caller's script again, and forking a process that has threads can
 deadlock. So a caller with threads hands the whole job to one fresh interpreter, which then forks.
+
+`ProcessPoolExecutor` is not used because its parent only waits, and holds as much memory as a
+worker: on two cores, that is a third more in all. Here the parent works too.
 """
 
 import os
@@ -77,6 +80,7 @@ def _child(work: Callable[[], object]) -> Iterator[BinaryIO]:
     if not (pid := os.fork()):
         try:
             os.close(reader)
+            _volunteer_for_oom_kill()
             _send(work, os.fdopen(writer, "wb"))
         finally:
             os._exit(0)
@@ -89,6 +93,12 @@ def _child(work: Callable[[], object]) -> Iterator[BinaryIO]:
         with suppress(ProcessLookupError, ChildProcessError):
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
+
+
+def _volunteer_for_oom_kill() -> None:
+    """Have Linux kill this process first if memory runs out, so that its parent can say so."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def _in_helper(function: Callable[[A], R], items: Sequence[A]) -> list[R]:

@@ -50,3 +50,18 @@ except ChildProcessError:
 """
     error, children = output_of(script).splitlines()
     assert message in error and children == "no children"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ranks processes for killing")
+def test_a_child_is_killed_for_memory_before_its_parent():
+    script = """
+began, begin = os.pipe()
+def work(_):
+    if os.getpid() == parent:
+        os.read(began, 1)
+    else:
+        os.write(begin, b"...")
+        print(open("/proc/self/oom_score_adj").read(), flush=True)
+parallel.map_on_cores(work, range(3))
+"""
+    assert set(output_of(script).split()) == {"1000"}
