@@ -106,6 +106,9 @@ def small_traces(scratch: Path) -> Iterator[Figure]:
     yield Figure(
         f"CPU time over {RELEASE}'s, 1,000 small traces", ours.cpu_s / old.cpu_s, 1 / 3, times
     )
+    one = median_run(ORCH, "analyze", "--json", folders[1000] / "rank0.json")
+    detail = f"{one.cpu_s:.2f} s and {one.peak_mb:.0f} MB"
+    yield Figure("  CPU time for only one of them", one.cpu_s / old.cpu_s, None, detail)
     least = floor("read", folders[1000])
     yield Figure(
         "  CPU time only to read them", least.cpu_s / old.cpu_s, None, f"{least.cpu_s:.2f} s"

@@ -1,7 +1,7 @@
 """Sets of time intervals, each stored as a pair of arrays, and helpers for such arrays.
 
-A trace's reduction makes over a thousand numpy calls however short the trace is. The helpers
-stand in for numpy functions that spend several microseconds in Python before they do any work.
+A trace's reduction makes hundreds of numpy calls however short the trace is. The helpers
+stand in for numpy functions that spend microseconds in Python before they do any work.
 """
 
 from collections.abc import Iterable, Iterator
@@ -116,7 +116,7 @@ def latest_before(marks: Ints, times: Ints, default: Ints) -> Ints:
     return np.where(at >= 0, marks[at], default)
 
 
-def rows_where(flags: Mask | Ints) -> Ints:
+def rows_where(flags: Mask | NDArray[np.integer]) -> Ints:
     """Return the indices of the true or nonzero flags, as `np.flatnonzero` does."""
     return flags.nonzero()[0]
 

@@ -89,12 +89,12 @@ class Events:
         self.host = self.of_kind(Kind.OPERATOR, Kind.ANNOTATION)
         self.gpu = self.by_start(self.of_kind(Kind.KERNEL, Kind.MEMCPY, Kind.MEMSET))
         kernels = self.gpu[is_any(trace.kind[self.gpu], Kind.KERNEL)]
-        self._tags_found = int(Tag.COMM_KERNEL)
+        self._possible_tags = int(Tag.COMM_KERNEL)
         self._tags = np.zeros(len(trace), dtype=np.uint16)
         host_tags = np.zeros(len(trace.names), dtype=np.uint16)
         for name in self._names_in(self.host):
             host_tags[name] = tags = _host_tags(trace.names[name])
-            self._tags_found |= tags
+            self._possible_tags |= tags
         self._tags[self.host] = host_tags[trace.name[self.host]]
         self._tags[self.with_name(kernels, _COMM_KERNEL)] = int(Tag.COMM_KERNEL)
         self._tagged = self.by_start(rows_where(self._tags))
@@ -152,8 +152,8 @@ class Events:
         return (self._tags[rows] & int(tag)).astype(bool)
 
     def tagged(self, tag: Tag) -> Ints:
-        """Return the rows that have the tag, in order of start."""
-        if not self._tags_found & int(tag):
+        """Return the rows that have the tag, in order of start. They must not be changed."""
+        if not self._possible_tags & int(tag):
             return NO_ROWS
         if tag not in self._by_tag:
             self._by_tag[tag] = self._tagged[self.has(self._tagged, tag)]
@@ -171,7 +171,8 @@ class Events:
     @property
     def compute_ns(self) -> Ints:
         """How long each compute kernel ran."""
-        return self.end[self.compute] - self.start[self.compute]
+        time_ns: Ints = self.end[self.compute] - self.start[self.compute]
+        return time_ns
 
     @property
     def operators(self) -> Ints:

@@ -263,7 +263,8 @@ def _idle_in_silences(
     if not len(silent.start):
         return {}
     idle = spans_of(gpu_parts, Part.FORWARD, Part.BACKWARD, Part.OPTIMIZER, Part.PYTHON)
-    idle_ns = idle.time_between(*np.clip(silent, steps.start_ns[0], steps.end_ns[-1]))
+    since, until = np.minimum(np.maximum(silent, steps.start_ns[0]), steps.end_ns[-1])
+    idle_ns = idle.time_between(since, until)
     return operators.top_holders(tree, tree.innermost_at(silent.start), idle_ns, MAX_HOLDERS)
 
 

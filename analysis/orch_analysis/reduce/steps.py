@@ -135,10 +135,8 @@ def device_steps(events: Events, host: Steps) -> Steps:
     start = host.start_ns.copy()
     start[1:] = np.maximum(start[1:], end[:-1])
     # Work from before the trace may still be draining: it is in no step.
-    kernels = rows[
-        is_any(events.trace.kind[rows], Kind.KERNEL) & ~events.has(rows, Tag.COMM_KERNEL)
-    ]
-    if len(kernels):
+    is_kernel = is_any(events.trace.kind[rows], Kind.KERNEL)
+    if len(kernels := rows[is_kernel & ~events.has(rows, Tag.COMM_KERNEL)]):
         start[0] += max(events.start[kernels[0]] - events.end[events.launch[kernels[0]]], 0)
     # On another stream, the step's own work can overtake it.
     unlaunched = events.compute[events.launch[events.compute] == ABSENT]

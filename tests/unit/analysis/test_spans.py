@@ -19,3 +19,9 @@ def test_spans_agree_with_sets_of_points(first, second):
     assert spans.covers(times).tolist() == [time in inside for time in times]
     assert spans.time_before(times).tolist() == [sum(p < time for p in inside) for time in times]
     assert spans.overlap_ns(Spans.of(second)) == len(inside & points(second))
+    assert points(zip(*spans & Spans.of(second), strict=True)) == inside & points(second)
+
+
+def test_neighbouring_segments_join_into_one_span():
+    spans = Spans.of_segments(np.array([0, 2, 5, 6, 9]), np.array([True, True, False, True]))
+    assert list(zip(*spans, strict=True)) == [(0, 5), (6, 9)]

@@ -82,13 +82,14 @@ class Numbering(dict[K, int], Generic[K]):
 
 
 class Column:
-    """A growing array. `struct.pack` converts a list several times faster than numpy does."""
+    """A growing array. `struct` converts a list several times faster than numpy does."""
 
     def __init__(self, code: str) -> None:
         self._values: array[Any] = array(code)
 
     def extend(self, values: list[Any]) -> None:
-        self._values.frombytes(struct.pack(f"{len(values)}{self._values.typecode}", *values))
+        layout = struct.Struct(f"{len(values)}{self._values.typecode}")
+        self._values.frombytes(layout.pack(*values))
 
     def extend_with(self, value: int, count: int) -> None:
         self._values += array(self._values.typecode, [value]) * count

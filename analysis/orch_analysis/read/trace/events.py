@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from decimal import Decimal
 from functools import cache
-from typing import Annotated, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
@@ -100,21 +100,22 @@ _MEMBERS = Decoder(dict[str, Raw])
 
 
 @cache
-def _decoders(event: type[E]) -> tuple[Decoder[E], Decoder[list[E]]]:
-    """Return the decoders of one event and of an array of them."""
-    return Decoder(event, strict=False), Decoder(list[event], strict=False)  # type: ignore[valid-type]
+def lenient_decoder(expected: Any) -> Decoder[Any]:
+    """Return a shared decoder that also converts values, such as "3" to 3."""
+    return Decoder(expected, strict=False)
 
 
 class EventDecoder(Generic[E]):
     """Decodes an array of events. It drops a field of the wrong type and keeps its event."""
 
     def __init__(self, event_type: type[E], notes: Notes) -> None:
-        self._one, self._many = _decoders(event_type)
+        self._one: Decoder[E] = lenient_decoder(event_type)
+        self._many: Decoder[list[E]] = lenient_decoder(list[event_type])  # type: ignore[valid-type]
         self._notes = notes
 
     def __call__(self, text: bytes) -> list[E]:
         try:
-            events: list[E] = self._many.decode(text)
+            events = self._many.decode(text)
         except msgspec.ValidationError:
             events = [self._salvage(item) for item in _ITEMS.decode(text)]
         if events and max(events[0].ts, events[len(events) // 2].ts) >= EXACT_BELOW_US:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
@@ -20,6 +19,7 @@ from orch_analysis.read.trace.events import (
     ParsingDecoder,
     Slicer,
     WholeEvent,
+    lenient_decoder,
 )
 from orch_analysis.read.trace.limits import Loss
 from orch_analysis.read.trace.model import Metadata, ProcessGroup, Trace
@@ -124,11 +124,6 @@ def read_metadata(members: Mapping[str, Raw]) -> Metadata:
 
 def _get(members: Mapping[str, Raw], key: str, expected: Any) -> Any:
     try:
-        return _decoder(expected).decode(members[key]) if key in members else None
+        return lenient_decoder(expected).decode(members[key]) if key in members else None
     except msgspec.DecodeError:
         return None
-
-
-@cache
-def _decoder(expected: Any) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(expected, strict=False)
