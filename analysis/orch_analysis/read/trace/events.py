@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from decimal import Decimal
-from typing import Annotated, Generic, TypeVar
+from functools import cache
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct, field
+from msgspec.json import Decoder
 
 from orch_analysis.read.trace.limits import Loss, Notes, Repair
 from orch_analysis.read.trace.model import ABSENT
@@ -93,21 +95,27 @@ class _ExactTime(Struct, gc=False):
     ts: Decimal = Decimal(0)
 
 
-_ITEMS = msgspec.json.Decoder(list[Raw])
-_MEMBERS = msgspec.json.Decoder(dict[str, Raw])
+_ITEMS = Decoder(list[Raw])
+_MEMBERS = Decoder(dict[str, Raw])
+
+
+@cache
+def lenient_decoder(expected: Any) -> Decoder[Any]:
+    """Return a shared decoder that also converts values, such as "3" to 3."""
+    return Decoder(expected, strict=False)
 
 
 class EventDecoder(Generic[E]):
     """Decodes an array of events. It drops a field of the wrong type and keeps its event."""
 
     def __init__(self, event_type: type[E], notes: Notes) -> None:
-        self._many = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]
-        self._one = msgspec.json.Decoder(event_type, strict=False)
+        self._one: Decoder[E] = lenient_decoder(event_type)
+        self._many: Decoder[list[E]] = lenient_decoder(list[event_type])  # type: ignore[valid-type]
         self._notes = notes
 
     def __call__(self, text: bytes) -> list[E]:
         try:
-            events: list[E] = self._many.decode(text)
+            events = self._many.decode(text)
         except msgspec.ValidationError:
             events = [self._salvage(item) for item in _ITEMS.decode(text)]
         if events and max(events[0].ts, events[len(events) // 2].ts) >= EXACT_BELOW_US:

@@ -19,6 +19,7 @@ from orch_analysis.read.trace.events import (
     ParsingDecoder,
     Slicer,
     WholeEvent,
+    lenient_decoder,
 )
 from orch_analysis.read.trace.limits import Loss
 from orch_analysis.read.trace.model import Metadata, ProcessGroup, Trace
@@ -123,6 +124,6 @@ def read_metadata(members: Mapping[str, Raw]) -> Metadata:
 
 def _get(members: Mapping[str, Raw], key: str, expected: Any) -> Any:
     try:
-        return msgspec.json.decode(members[key], type=expected, strict=False)
-    except (KeyError, msgspec.DecodeError):
+        return lenient_decoder(expected).decode(members[key]) if key in members else None
+    except msgspec.DecodeError:
         return None
