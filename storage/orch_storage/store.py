@@ -5,7 +5,6 @@ For S3, the credentials and the endpoint come from the standard AWS settings.
 
 import contextlib
 import functools
-import inspect
 import os
 import shutil
 import time
@@ -171,9 +170,9 @@ class Store:
         return {"timeout": _TIMEOUT_S + size / _SLOWEST_BYTES_PER_S}
 
     def _in_one_request(self, size: int) -> dict[str, Any]:
-        """Return the option that keeps a recent s3fs from first asking for a small file's size."""
+        """Return the option that keeps s3fs from first asking for a small file's size."""
         is_small = self._is_s3 and size <= self._fs.default_block_size
-        return {"max_concurrency": 1} if is_small and _reads_in_parts(self._fs) else {}
+        return {"max_concurrency": 1} if is_small else {}
 
     def _put_options(self, key: str, size: int) -> dict[str, Any]:
         content_type = {"ContentType": layout.content_type(key)} if self._is_s3 else {}
@@ -209,11 +208,6 @@ def absolute_url(url: str) -> str:
     if "://" in url:
         return url if url.endswith("://") else url.rstrip("/")
     return str(Path(url).expanduser().absolute())
-
-
-@functools.lru_cache(maxsize=4)
-def _reads_in_parts(s3: Any) -> bool:
-    return "max_concurrency" in inspect.signature(s3.cat_file).parameters
 
 
 def _s3_filesystem() -> Any:
