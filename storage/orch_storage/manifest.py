@@ -8,7 +8,9 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import msgspec
 from pydantic import BaseModel, Field, PrivateAttr, field_validator
+from pydantic.dataclasses import dataclass
 
 from orch_analysis.schema.service import FINAL_STATES, State
 from orch_analysis.schema.summary import RankStatus
@@ -19,7 +21,9 @@ SCHEMA_VERSION = 1
 _Moment = Annotated[int, Field(ge=0, lt=2**63)]
 
 
-class Artifact(BaseModel):
+# A large job has 100,000 of this and the next, which as models would take three times the memory.
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Artifact:
     key: str
     """Relative to the session's folder."""
     size: int
@@ -48,7 +52,8 @@ class Artifact(BaseModel):
         return key
 
 
-class SamplerResult(BaseModel):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SamplerResult:
     status: Literal["ok", "partial", "failed", "skipped"]
     """A sampler is skipped where it does not apply and was not asked for by name."""
     reason: str | None = None
@@ -155,17 +160,20 @@ class Manifest(BaseModel):
         return session_id
 
 
+class _Versioned(msgspec.Struct):
+    schema_version: int
+
+
 def parse_manifest(data: bytes, where: str) -> Manifest:
     try:
-        document = json.loads(data)
-        version = document["schema_version"]
+        text = data.decode(json.detect_encoding(data))
+        version = msgspec.json.decode(text, type=_Versioned).schema_version
         if version > SCHEMA_VERSION:
             raise TooNewError(
                 f"{where} has format version {version}, and this orch reads up to "
                 f"{SCHEMA_VERSION}. Upgrade orch to open it."
             )
-        # Text that is not Unicode could be read, and then neither shown nor stored.
-        return Manifest.model_validate_json(json.dumps(document))
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        return Manifest.model_validate_json(text)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
         detail = str(error).partition("\n")[0]
         raise CorruptError(f"{where} is damaged ({detail}). Restore it from a copy.") from None

@@ -23,7 +23,7 @@ from orch.sessions.cluster import Cluster
 from orch.sessions.compare import comparison_page
 from orch.sessions.controller import Controller
 from orch.sessions.history import FoundRun, job_history
-from orch.sessions.merge import result_of
+from orch.sessions.tasks import begin
 from orch_analysis.history.run import moment
 from orch_analysis.reduce.metrics import Row, series
 from orch_analysis.schema.findings import Share
@@ -175,8 +175,9 @@ def comparison(
     """Compare a session with `base`, or with its own steps before `before_step`."""
     archive = controller.archive
     sides = archive.find(base or session), archive.find(session)
-    task = controller.cluster.tasks.submit(comparison_page, archive, *sides, before_step)
-    return Response(result_of(task), media_type="text/plain")
+    files = (file for side in sides for file in side.artifacts)
+    page = begin(controller.cluster.tasks, files, comparison_page, archive, *sides, before_step)
+    return Response(page(), media_type="text/plain")
 
 
 @router.get("/page/running")

@@ -82,6 +82,9 @@ def ray_environment(folder: Path, *, token: str) -> dict[str, str]:
         "RAY_memory_monitor_refresh_ms": "0",
         # Ray lowers its workers' priority, which would starve py-spy on a busy node.
         "RAY_worker_niceness": "0",
+        # An idle worker process wakes 100 times a second, so none is kept for the next task.
+        "RAY_num_workers_soft_limit": "0",
+        "RAY_prestart_worker_first_driver": "0",
         "RAY_enable_metrics_collection": "0",
         **_SELDOM,
         **_NEVER,

@@ -1,10 +1,11 @@
 """The cluster on Ray: a worker actor on each node, and Ray tasks for the merge."""
 
+import math
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from typing import Any, ParamSpec
 
 import ray
@@ -13,12 +14,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from orch.cluster.environment import NO_WORKER_RESOURCE
 from orch.cluster.node import nodes_in_use
 from orch.sessions.cluster import CALL_TIMEOUT_S, CALLS_AT_ONCE, Args, Cluster, Replies, T
-from orch_workers.host import paths
+from orch.sessions.tasks import RemoteExecutor
+from orch_workers.host import heartbeat, paths
+from orch_workers.monitor.node import NodeReport, Orders
 from orch_workers.worker import Worker
 
 P = ParamSpec("P")
 
 _SILENT_S, _REST_AFTER_S = 5, 30
+# The watcher's calls carry the beats. If they stop, a node must get one before it feels deserted.
+_BEAT_ALONE_AFTER_S = 8
 _OTHER_VERSION = "cannot read the request, so it may run another orch version"
 
 
@@ -26,6 +31,11 @@ class WorkerActor(Worker):
     def __init__(self, node: str) -> None:
         paths.restore_home()
         super().__init__(node, paths.spool_dir())
+
+    @ray.method(num_returns=2)
+    def beat_and_monitor(self, orders: Orders) -> tuple[bool, NodeReport]:
+        """Do both in one call, since the calls to every node are what limits a controller."""
+        return self.beat(), self.monitor(orders)
 
 
 class RayCluster(Cluster):
@@ -40,12 +50,19 @@ class RayCluster(Cluster):
         self._lock = threading.Lock()
         self._workers: dict[str, tuple[str, Any]] = {}
         self._beats: dict[Any, tuple[str, float]] = {}
+        """The unanswered ones, each with its node's id and the time that it was sent."""
+        self._last_beat_s: dict[str, float] = {}
         self._needed_s: dict[str, float] = {}
         self._resting: set[str] = set()
         self.tasks = _RayTasks()
+        self._place_workers()
 
     def nodes(self) -> list[str]:
-        """Return the living nodes, and give a worker to any that is new or has a new id."""
+        """Return the nodes that lived at the last beat, or at the last request to all."""
+        return sorted(self._workers)
+
+    def _place_workers(self) -> None:
+        """Forget the dead nodes, and give a worker to any that is new or has a new id."""
         with self._lock:
             alive = _living_nodes()
             self._workers = {
@@ -55,7 +72,6 @@ class RayCluster(Cluster):
                 for name, node_id in alive.items()
                 if node_id not in self._resting
             }
-            return sorted(self._workers)
 
     def call_each(
         self,
@@ -71,6 +87,8 @@ class RayCluster(Cluster):
         """Wake the nodes that have no worker, and do not wait for those that have gone silent."""
         with self._lock:
             self._resting, self._needed_s = set(), dict.fromkeys(self._needed_s, time.monotonic())
+        self._place_workers()
+        self._send_beats(heartbeat.EVERY_S)
         return self._call(method, dict.fromkeys(self.nodes(), args), timeout_s, self._silent)
 
     def _call(
@@ -83,7 +101,7 @@ class RayCluster(Cluster):
         workers, replies, began_s = self._workers, Replies[T](), time.monotonic()
         replies.errors = {n: f"node {n} left the cluster" for n in args_by_node.keys() - workers}
         calls = {
-            node: getattr(workers[node][1], method.__name__).remote(*args_by_node[node])
+            node: self._send(*workers[node], method, args_by_node[node])
             for node in args_by_node.keys() & workers
         }
         while (left_s := began_s + timeout_s - time.monotonic()) > 0:
@@ -106,10 +124,19 @@ class RayCluster(Cluster):
                 replies.errors[node] = f"the worker on {node} died or was cut off"
         return replies
 
+    def _send(self, node_id: str, worker: Any, method: Any, args: tuple[Any, ...]) -> Any:
+        if method is not Worker.monitor:
+            return getattr(worker, method.__name__).remote(*args)
+        beat, report = worker.beat_and_monitor.remote(*args)
+        self._note_beat(node_id, beat)
+        return report
+
     def _silent(self) -> set[str]:
         """Return the ids of the nodes that used to answer, and have left a beat waiting."""
         now_s = time.monotonic()
-        overdue = {node for node, sent_s in self._beats.values() if now_s - sent_s > _SILENT_S}
+        overdue = {
+            node for node, sent_s in self._beats.copy().values() if now_s - sent_s > _SILENT_S
+        }
         return overdue & self._needed_s.keys()
 
     def departed(self) -> list[str]:
@@ -118,27 +145,38 @@ class RayCluster(Cluster):
 
     def beat(self) -> None:
         """Give new nodes their workers, and have every worker note that it was reached."""
-        # One call at a time to each, so that they do not pile up before a silent node.
-        done, waiting = ray.wait(list(self._beats), num_returns=len(self._beats) or 1, timeout=0)
+        calls = list(self._beats)
+        done, _ = ray.wait(calls, num_returns=len(calls) or 1, timeout=0)
         dead, now_s = set(), time.monotonic()
         for call in done:
-            node_id = self._beats[call][0]
+            node_id = self._beats.pop(call)[0]
             try:
                 if ray.get(call) or node_id not in self._needed_s:
                     self._needed_s[node_id] = now_s
             except ray.exceptions.RayError as error:
                 self._needed_s.pop(node_id, None)
+                self._last_beat_s.pop(node_id, None)
                 # Ray restarts a worker that has crashed, but not one that failed to start.
                 dead |= {node_id} if isinstance(error, ray.exceptions.ActorDiedError) else set()
-        self._beats = {call: self._beats[call] for call in waiting}
         with self._lock:
             self._workers = {n: w for n, w in self._workers.items() if w[0] not in dead}
             if self._is_guest:
                 self._rest_idle_nodes(now_s)
-        self.nodes()
-        busy = {node_id for node_id, _ in self._beats.values()}
-        free = (worker for worker in self._workers.values() if worker[0] not in busy)
-        self._beats = self._beats | {worker.beat.remote(): (node, now_s) for node, worker in free}
+        self._place_workers()
+        self._send_beats(_BEAT_ALONE_AFTER_S)
+
+    def _send_beats(self, after_s: float) -> None:
+        """Send a beat to each worker that has been sent none for that long."""
+        # One at a time to each, so that they do not pile up before a silent node.
+        busy = {node_id for node_id, _ in self._beats.copy().values()}
+        for node_id, worker in self._workers.values():
+            waited_s = time.monotonic() - self._last_beat_s.get(node_id, -math.inf)
+            if node_id not in busy and waited_s > after_s:
+                self._note_beat(node_id, worker.beat.remote())
+
+    def _note_beat(self, node_id: str, call: Any) -> None:
+        self._last_beat_s[node_id] = sent_s = time.monotonic()
+        self._beats[call] = node_id, sent_s
 
     def _rest_idle_nodes(self, now_s: float) -> None:
         in_use = nodes_in_use()
@@ -170,10 +208,21 @@ class RayCluster(Cluster):
         return ray.remote(WorkerActor).options(**options).remote(name)
 
 
-class _RayTasks(Executor):
+class _RayTasks(RemoteExecutor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        future: Future[T] = _task.remote(fn, *args, **kwargs).future()
-        return future
+        return _RayFuture(_task.remote(fn, *args, **kwargs))
+
+
+class _RayFuture(Future[T]):
+    """Gives only `result`. Unlike Ray's own future, it lends a waiting task's core to others."""
+
+    def __init__(self, call: Any) -> None:
+        super().__init__()
+        self._call = call
+
+    def result(self, timeout: float | None = None) -> T:
+        value: T = ray.get(self._call, timeout=timeout)
+        return value
 
 
 def _run(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:

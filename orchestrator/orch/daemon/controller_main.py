@@ -78,8 +78,7 @@ def _serve(api: ControllerPlan, cluster: Cluster, ending: threading.Event) -> Co
     """Start the controller and its API. `ending` is set if the server stops."""
     paths.restore_home()
     archive, lasting = Archive(Store(api.address.store_url)), api.ray_address is not None
-    cluster.nodes()
-    cluster.tasks.submit(warm_up)
+    threading.Thread(target=warm_up, daemon=True).start()
 
     # Imported while the workers start.
     from orch.api.app import create_app, serve

@@ -4,16 +4,19 @@ A node stores a copy of all its digests in one bundle, so requests follow nodes 
 """
 
 import contextlib
+import math
 import tempfile
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
+from orch.errors import OrchError
 from orch.present.figures import thinned
+from orch.sessions.tasks import begin, result_of
 from orch_analysis.reduce.digest import RankDigest, decode_digest, is_current
 from orch_analysis.reduce.metrics import NodeDigest, decode_node_digest, encode_node_digest
 from orch_analysis.schema import records
@@ -25,6 +28,7 @@ from orch_workers.capture.reducer import make_digest
 
 _READS_AT_ONCE = 16
 _NODES_IN_A_PART = 64
+_DIGEST_FILES = (layout.DIGEST, layout.DIGEST_BUNDLE)
 
 _Files = dict[str, Artifact]
 
@@ -45,11 +49,26 @@ class Digests:
     problems: dict[str, str] = field(default_factory=dict)
 
 
-def load_digests(archive: Archive, manifest: Manifest) -> Digests:
-    return decode_all([gather(archive, manifest)])
+def load_digests(archive: Archive, manifest: Manifest, tasks: Executor | None = None) -> Digests:
+    """Return a session's digests. `tasks` gather those of a large one, and make any again."""
+    node_count = _node_count(manifest)
+    if tasks is None or part_count(manifest) == 1:
+        return _decode_all([gather(archive, manifest, node_count, tasks)])
+    begun = deque(tasks.submit(gather, archive, p, node_count) for p in _split_by_node(manifest))
+    # Each part is dropped once it is decoded, and with its task goes Ray's copy of it.
+    return _decode_all(result_of(begun.popleft()) for _ in range(len(begun)))
 
 
-def split_by_node(manifest: Manifest) -> list[Manifest]:
+def part_count(manifest: Manifest) -> int:
+    """Return how many tasks it takes to gather a session's digests."""
+    return math.ceil(_node_count(manifest) / _NODES_IN_A_PART)
+
+
+def _node_count(manifest: Manifest) -> int:
+    return len({result.node for result in manifest.ranks}) or 1
+
+
+def _split_by_node(manifest: Manifest) -> list[Manifest]:
     """Divide a session's files into parts of whole nodes, which can be gathered apart."""
     homes = {layout.rank_folder(r.rank): layout.node_folder(r.node or "") for r in manifest.ranks}
     by_node: dict[str, list[Artifact]] = defaultdict(list)
@@ -61,10 +80,13 @@ def split_by_node(manifest: Manifest) -> list[Manifest]:
     return [manifest.with_only([file for node in part for file in node]) for part in parts]
 
 
-def gather(archive: Archive, manifest: Manifest, node_count: int = 1) -> Gathered:
+def gather(
+    archive: Archive, manifest: Manifest, node_count: int = 1, tasks: Executor | None = None
+) -> Gathered:
     """Return the digest of every rank and node whose record the manifest lists.
 
-    Nodes' charts are thinned to their share of a report on `node_count` nodes.
+    Nodes' charts are thinned to their share of a report on `node_count` nodes. With `tasks`, large
+    raw files are reduced there, since that can take gigabytes.
     """
     folders: dict[str, _Files] = defaultdict(dict)
     for artifact in manifest.artifacts:
@@ -88,14 +110,17 @@ def gather(archive: Archive, manifest: Manifest, node_count: int = 1) -> Gathere
         node = decode_node_digest(data)
         return encode_node_digest(thinned(node, node_count)) if node else None
 
+    def rebuild(folder: str) -> bytes:
+        raw = [f for name, f in folders[folder].items() if name not in _DIGEST_FILES]
+        args = archive, manifest.with_only(raw), folder
+        return begin(tasks, raw, _rebuild, *args)() if tasks else _rebuild(*args)
+
     def add(folder: str) -> None:
         files, data = folders[folder], bundled.get(folder, b"")
         if (stored := files.get(layout.DIGEST)) is None or not stored.matches(data):
             data = read(stored)
         try:
-            found.digests[folder] = ready(folder, data) or _rebuild(
-                archive, manifest, folder, files
-            )
+            found.digests[folder] = ready(folder, data) or rebuild(folder)
         except _Unusable as error:
             found.problems[folder] = str(error)
 
@@ -106,7 +131,7 @@ def gather(archive: Archive, manifest: Manifest, node_count: int = 1) -> Gathere
     return found
 
 
-def decode_all(parts: Iterable[Gathered]) -> Digests:
+def _decode_all(parts: Iterable[Gathered]) -> Digests:
     """Decode the digests. It empties the parts as it goes, to save memory."""
     loaded = Digests()
     for part in parts:
@@ -128,21 +153,20 @@ def _is_node(folder: str) -> bool:
     return folder.startswith(layout.NODE_PREFIX)
 
 
-class _Unusable(Exception):
-    pass
+class _Unusable(OrchError):
+    """No digest can be made from a folder's files."""
 
 
-def _rebuild(archive: Archive, manifest: Manifest, folder: str, files: _Files) -> bytes:
+def _rebuild(archive: Archive, manifest: Manifest, folder: str) -> bytes:
+    """Reduce the manifest's files, which are those of one folder, to a digest."""
     with tempfile.TemporaryDirectory(prefix="orch-") as scratch:
-        local = Path(scratch) / folder
         try:
-            for name, artifact in files.items():
-                if name not in (layout.DIGEST, layout.DIGEST_BUNDLE):
-                    archive.fetch(manifest, artifact, local / name)
+            for artifact in manifest.artifacts:
+                archive.fetch(manifest, artifact, Path(scratch) / artifact.key)
         except (CorruptError, NotFoundError) as error:
             raise _Unusable(str(error).rstrip(".")) from error
         try:
-            return make_digest(local)
+            return make_digest(Path(scratch) / folder)
         # What a rank recorded is not trusted, and one bad rank must not cost the others.
         except Exception as error:
             raise _Unusable(f"its files could not be reduced: {error}") from error

@@ -16,7 +16,8 @@ from concurrent.futures import Executor
 from pathlib import Path
 
 from orch.errors import OrchError
-from orch.sessions.merge import merge_session
+from orch.sessions.merge import is_judged_in_a_task, merge_session, warm_up
+from orch.sessions.tasks import result_of
 from orch_analysis.schema.service import Progress, State
 from orch_storage import leases
 from orch_storage.archive import Archive
@@ -27,6 +28,8 @@ from orch_workers.host.proc import is_running, read_stat
 log = logging.getLogger(__name__)
 
 CANCELLED = "The session was cancelled."
+# Ray ends a process that has had no task for a second.
+_WARM_UP_EVERY_S = 0.5
 
 
 class Clock:
@@ -130,8 +133,18 @@ class SessionRun(ABC):
             self.manifest.state = state
             if state == "running":
                 self.manifest.started_ns = self._clock.time_ns()
+                if is_judged_in_a_task(self.manifest, self._tasks):
+                    threading.Thread(target=self._keep_merge_ready, daemon=True).start()
             self._archive.save(self.manifest)
         self._show(state, detail)
+
+    def _keep_merge_ready(self) -> None:
+        """Keep a process busy while the session records, so that its verdict waits for none."""
+        with contextlib.suppress(OrchError):
+            while self.manifest.state == "running":
+                result_of(self._tasks.submit(warm_up))
+                if self._clock.wait(self._lease_ended, _WARM_UP_EVERY_S):
+                    return
 
     def _sleep(self, seconds: float) -> None:
         """Wait, and leave `_record` if the session is cancelled."""

@@ -1,18 +1,18 @@
 """The merge job: from a session's stored files to its summary, timeline and report.
 
-Its tasks run on an executor: Ray's under `orch up`, and threads otherwise. Tasks gather the digests
-of some nodes each, one then judges them all, and others make the rest once the verdict is out.
+Tasks gather the digests of some nodes each, one function judges them all, and the rest is made once
+the verdict is out. Tasks run on an executor: Ray's under `orch up`, and threads otherwise. A small
+session needs none, so a service keeps no process waiting for it.
 """
 
 import contextlib
 import functools
 import logging
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 import msgspec
 from pydantic import ValidationError
@@ -22,8 +22,9 @@ from orch.errors import InputError, OrchError
 from orch.locations import download_all
 from orch.present.figures import Figures, make_figures
 from orch.present.pages import render_report
-from orch.sessions.digests import Gathered, decode_all, gather, split_by_node
+from orch.sessions.digests import load_digests, part_count
 from orch.sessions.publish import publish, publish_verdict
+from orch.sessions.tasks import TASK_TIMEOUT_S, RemoteExecutor, begin, result_of, run_here
 from orch_analysis.export.timeline import Opener, write_timeline
 from orch_analysis.hang.diagnose import diagnose, overrule
 from orch_analysis.merge import merge
@@ -36,11 +37,8 @@ from orch_storage.archive import Archive
 from orch_storage.errors import CorruptError, NotFoundError
 from orch_storage.manifest import Artifact, Manifest, NodeOutcome
 
-T = TypeVar("T")
-
 log = logging.getLogger(__name__)
 
-_TASK_TIMEOUT_S = 600
 # Of JSON. Perfetto opens this in seconds.
 _TIMELINE_BYTES = 32 << 20
 
@@ -58,39 +56,37 @@ def merge_session(
     if manifest.kind == "hang":
         publish(archive, manifest, _summarise_hang(archive, manifest))
         return
-    brief = manifest.model_copy(update={"artifacts": _watch_files(manifest)})
-    summary, figures = result_of(
-        tasks.submit(summarise, archive, brief, _gather_all(archive, manifest, tasks))
-    )
+    summary, figures = _judge(archive, manifest, tasks)
     publish_verdict(archive, manifest, summary)
     on_verdict()
     begun = {}
     if traces := list(rank_files(manifest, records.trace_name).values()):
-        begun["timeline"] = tasks.submit(
-            store_timeline, archive, manifest.with_only(traces), summary
+        begun["timeline"] = begin(
+            tasks, traces, store_timeline, archive, manifest.with_only(traces), summary
         )
     if profiles := list(rank_files(manifest, records.cprofile_name).values()):
-        begun["merged cProfile"] = tasks.submit(
-            _merge_cprofiles, archive, manifest.with_only(profiles)
+        begun["merged cProfile"] = begin(
+            tasks, profiles, _merge_cprofiles, archive, manifest.with_only(profiles)
         )
-    for name, task in begun.items():
+    for name, result in begun.items():
         try:
-            manifest.add(result_of(task))
+            manifest.add(result())
         except OrchError as error:
             summary.warnings.append(f"The session has no {name}. {error}")
 
-    def render() -> bytes:
-        brief = manifest.model_copy(update={"artifacts": []})
-        return result_of(tasks.submit(render_report, summary, figures, brief))
-
-    publish(archive, manifest, summary, render)
+    publish(archive, manifest, summary, lambda: run_here(render_report, summary, figures, manifest))
 
 
-def _gather_all(archive: Archive, manifest: Manifest, tasks: Executor) -> list[Gathered]:
-    node_count = len({result.node for result in manifest.ranks})
-    begun = deque(tasks.submit(gather, archive, p, node_count) for p in split_by_node(manifest))
-    # Ray keeps a result in its small object store for as long as the future lives.
-    return [result_of(begun.popleft()) for _ in range(len(begun))]
+def is_judged_in_a_task(manifest: Manifest, tasks: Executor) -> bool:
+    """Return whether the session's digests are too many for a service's controller to hold."""
+    return isinstance(tasks, RemoteExecutor) and part_count(manifest) > 1
+
+
+def _judge(archive: Archive, manifest: Manifest, tasks: Executor) -> tuple[Summary, Figures]:
+    if not is_judged_in_a_task(manifest, tasks):
+        return run_here(summarise, archive, manifest, tasks)
+    task = tasks.submit(summarise, archive, manifest, tasks)
+    return result_of(task, part_count(manifest) * TASK_TIMEOUT_S)
 
 
 def merge_again(archive: Archive, manifest: Manifest, tasks: Executor) -> None:
@@ -125,16 +121,16 @@ def add_outcomes(manifest: Manifest, outcomes: list[NodeOutcome]) -> None:
 
 
 def warm_up() -> None:
-    """Load the merge's code. Run as a task, this saves the first session from waiting for it."""
+    """Load the merge's code. This saves the first session from waiting for it."""
     render_report(Summary())
 
 
 @collector_paused()
 def summarise(
-    archive: Archive, manifest: Manifest, parts: list[Gathered] | None = None
+    archive: Archive, manifest: Manifest, tasks: Executor | None = None
 ) -> tuple[Summary, Figures]:
     """Return a profile's summary and the report's figures. It reads digests, not traces."""
-    digests = decode_all(parts or [gather(archive, manifest)])
+    digests = load_digests(archive, manifest, tasks)
     absent: dict[int, tuple[RankStatus, str]] = {}
     for result in manifest.ranks:
         if problem := digests.problems.pop(layout.rank_folder(result.rank), None):
@@ -198,13 +194,10 @@ def _summarise_hang(archive: Archive, manifest: Manifest) -> Summary:
     return summary
 
 
-def _watch_files(manifest: Manifest) -> list[Artifact]:
-    return [artifact for artifact in manifest.artifacts if artifact.key == WATCH_RECORD]
-
-
 def _stored_watch(archive: Archive, manifest: Manifest) -> Watch | None:
-    for stored in _watch_files(manifest):
-        return msgspec.json.decode(archive.read(manifest, stored), type=Watch)
+    for artifact in manifest.artifacts:
+        if artifact.key == WATCH_RECORD:
+            return msgspec.json.decode(archive.read(manifest, artifact), type=Watch)
     return None
 
 
@@ -226,14 +219,3 @@ def _opened(
             raise InputError(str(error)) from error
     with path.open("rb") as file:
         yield file
-
-
-def result_of(task: Future[T]) -> T:
-    try:
-        return task.result(_TASK_TIMEOUT_S)
-    except Exception as error:
-        # Ray wraps what a task raised, and puts the traceback in the message.
-        cause = getattr(error, "cause", error)
-        if isinstance(cause, OrchError):
-            raise cause from None
-        raise OrchError(f"The merge failed: {cause!r}. `orch merge` tries it again.") from error
