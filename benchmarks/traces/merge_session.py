@@ -3,40 +3,50 @@
 import json
 import sys
 import time
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import pairwise
 from multiprocessing import get_context
 from typing import Any
+from unittest.mock import patch
 
-from orch.sessions.merge import merge_session, warm_up
+from orch.sessions import merge
+from orch.sessions.digests import Digests, load_digests
 from orch_storage.archive import Archive
 from orch_storage.store import Store
 
 
-class _Processes(ProcessPoolExecutor):
-    """Notes when each function is first submitted, which is when its stage begins."""
-
-    def __init__(self, count: int) -> None:
-        super().__init__(count, get_context("spawn"))
-        self.begun_s: dict[str, float] = {}
-        # A service has its processes ready too.
-        for task in [self.submit(warm_up) for _ in range(count)]:
-            task.result()
-
-    def submit(self, function: Any, /, *args: Any) -> Future[Any]:
-        self.begun_s.setdefault(function.__name__, time.monotonic())
-        return super().submit(function, *args)
+def other_processes(count: int) -> Executor:
+    """Return the executor for a merge on this process and `count` more, which have started."""
+    if not count:
+        return ThreadPoolExecutor()
+    processes = ProcessPoolExecutor(count, get_context("spawn"))
+    for task in [processes.submit(merge.warm_up) for _ in range(count)]:
+        task.result()
+    return processes
 
 
 def main(store: str, process_count: str) -> None:
     archive = Archive(Store(store))
     manifest = archive.find("latest")
-    with _Processes(int(process_count)) as tasks:
-        times_s = [time.monotonic()]
-        merge_session(archive, manifest, tasks, lambda: times_s.append(time.monotonic()))
-        started_s, verdict_s, ended_s = *times_s, time.monotonic()
-    gathered_s = tasks.begun_s["summarise"]
-    stages_s = [gathered_s - started_s, verdict_s - gathered_s, ended_s - verdict_s]
-    print(json.dumps(stages_s))
+    times_s: list[float] = []
+
+    def note_time() -> None:
+        times_s.append(time.monotonic())
+
+    def timed_load(*args: Any) -> Digests:
+        digests = load_digests(*args)
+        note_time()
+        return digests
+
+    merge.warm_up()
+    with (
+        other_processes(int(process_count) - 1) as tasks,
+        patch.object(merge, "load_digests", timed_load),
+    ):
+        note_time()
+        merge.merge_session(archive, manifest, tasks, note_time)
+        note_time()
+    print(json.dumps([end_s - start_s for start_s, end_s in pairwise(times_s)]))
 
 
 if __name__ == "__main__":

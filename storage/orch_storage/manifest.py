@@ -125,6 +125,10 @@ class Manifest(BaseModel):
     """The pause of each rank that it gave the agent."""
     _moved_to: str | None = PrivateAttr(None)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as JSON, which for a large job is ten times as quick to write."""
+        return _unpickled, (self.model_dump_json(), self.prefix)
+
     def found_at(self, prefix: str) -> Self:
         """Note the folder that it was read from, which someone may have renamed."""
         self._moved_to = prefix if prefix and prefix != self.prefix else None
@@ -158,6 +162,10 @@ class Manifest(BaseModel):
         if not layout.SESSION_ID.fullmatch(session_id):
             raise ValueError("not a session id")
         return session_id
+
+
+def _unpickled(text: str, prefix: str) -> Manifest:
+    return Manifest.model_validate_json(text).found_at(prefix)
 
 
 class _Versioned(msgspec.Struct):

@@ -26,7 +26,6 @@ _SELDOM = {
         "raylet_report_resources_period_milliseconds",
         "raylet_check_gc_period_milliseconds",
         "object_manager_timer_freq_ms",
-        "kill_idle_workers_interval_ms",
         "local_fs_monitor_interval_ms",
     )
 } | {
@@ -68,8 +67,8 @@ def ray_environment(folder: Path, *, token: str) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": "disabled://",
         **_NO_PUBLIC_DNS,
         # Ray notices a cut link in under 20 s, not 64. Less would drop nodes that are only busy.
-        "RAY_health_check_period_ms": "1000",
-        "RAY_health_check_timeout_ms": "5000",
+        "RAY_health_check_period_ms": "2000",
+        "RAY_health_check_timeout_ms": "4000",
         "RAY_health_check_failure_threshold": "3",
         # A node that has lost its head goes on recording and uploading for this long.
         "RAY_gcs_rpc_server_reconnect_timeout_s": "900",
@@ -85,6 +84,13 @@ def ray_environment(folder: Path, *, token: str) -> dict[str, str]:
         # An idle worker process wakes 100 times a second, so none is kept for the next task.
         "RAY_num_workers_soft_limit": "0",
         "RAY_prestart_worker_first_driver": "0",
+        "RAY_kill_idle_workers_interval_ms": "1000",
+        # Each of these threads wakes four times a second, and only digests are ever sent.
+        "RAY_object_manager_rpc_threads_num": "1",
+        # Otherwise a merge touches the whole object store, in each of its processes.
+        "RAY_free_objects_period_milliseconds": "0",
+        # glibc would keep what each thread has freed for that thread alone.
+        "MALLOC_ARENA_MAX": "2",
         "RAY_enable_metrics_collection": "0",
         **_SELDOM,
         **_NEVER,

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, ParamSpec
 
@@ -15,14 +15,14 @@ from orch.cluster.environment import NO_WORKER_RESOURCE
 from orch.cluster.node import nodes_in_use
 from orch.sessions.cluster import CALL_TIMEOUT_S, CALLS_AT_ONCE, Args, Cluster, Replies, T
 from orch.sessions.tasks import RemoteExecutor
-from orch_workers.host import heartbeat, paths
+from orch_workers.host import paths
 from orch_workers.monitor.node import NodeReport, Orders
 from orch_workers.worker import Worker
 
 P = ParamSpec("P")
 
 _SILENT_S, _REST_AFTER_S = 5, 30
-# The watcher's calls carry the beats. If they stop, a node must get one before it feels deserted.
+# The watcher's calls carry the beats. Should they stop, a node still needs one every 15 s.
 _BEAT_ALONE_AFTER_S = 8
 _OTHER_VERSION = "cannot read the request, so it may run another orch version"
 
@@ -79,7 +79,7 @@ class RayCluster(Cluster):
         args_by_node: Mapping[str, tuple[*Args]],
         timeout_s: float = CALL_TIMEOUT_S,
     ) -> Replies[T]:
-        return self._call(method, args_by_node, timeout_s, lambda: set())
+        return self._call(method, args_by_node, timeout_s, skips_silent=False)
 
     def ask_all(
         self, method: Callable[[Worker, *Args], T], *args: *Args, timeout_s: float = CALL_TIMEOUT_S
@@ -88,15 +88,15 @@ class RayCluster(Cluster):
         with self._lock:
             self._resting, self._needed_s = set(), dict.fromkeys(self._needed_s, time.monotonic())
         self._place_workers()
-        self._send_beats(heartbeat.EVERY_S)
-        return self._call(method, dict.fromkeys(self.nodes(), args), timeout_s, self._silent)
+        return self._call(method, dict.fromkeys(self.nodes(), args), timeout_s, skips_silent=True)
 
     def _call(
         self,
         method: Callable[[Worker, *Args], T],
         args_by_node: Mapping[str, tuple[*Args]],
         timeout_s: float,
-        silent: Callable[[], set[str]],
+        *,
+        skips_silent: bool,
     ) -> Replies[T]:
         workers, replies, began_s = self._workers, Replies[T](), time.monotonic()
         replies.errors = {n: f"node {n} left the cluster" for n in args_by_node.keys() - workers}
@@ -105,10 +105,15 @@ class RayCluster(Cluster):
             for node in args_by_node.keys() & workers
         }
         while (left_s := began_s + timeout_s - time.monotonic()) > 0:
-            given_up = silent()
-            awaited = [call for node, call in calls.items() if workers[node][0] not in given_up]
-            if not ray.wait(awaited, num_returns=len(awaited) or 1, timeout=min(left_s, 1))[1]:
+            given_up = self._silent() if skips_silent else set()
+            awaited = {
+                call: workers[n] for n, call in calls.items() if workers[n][0] not in given_up
+            }
+            _, late = ray.wait(list(awaited), num_returns=len(awaited) or 1, timeout=min(left_s, 1))
+            if not late:
                 break
+            if skips_silent:
+                self._send_beats(awaited[call] for call in late)
         for node, call in calls.items():
             try:
                 replies.values[node] = ray.get(call, timeout=0)
@@ -144,7 +149,7 @@ class RayCluster(Cluster):
         return sorted({_name(n) for n in nodes} - {_name(n) for n in nodes if n["Alive"]})
 
     def beat(self) -> None:
-        """Give new nodes their workers, and have every worker note that it was reached."""
+        """Give new nodes their workers, and see that every worker is told that we live."""
         calls = list(self._beats)
         done, _ = ray.wait(calls, num_returns=len(calls) or 1, timeout=0)
         dead, now_s = set(), time.monotonic()
@@ -163,15 +168,17 @@ class RayCluster(Cluster):
             if self._is_guest:
                 self._rest_idle_nodes(now_s)
         self._place_workers()
-        self._send_beats(_BEAT_ALONE_AFTER_S)
+        self._send_beats(
+            (node_id, worker)
+            for node_id, worker in self._workers.values()
+            if now_s - self._last_beat_s.get(node_id, -math.inf) > _BEAT_ALONE_AFTER_S
+        )
 
-    def _send_beats(self, after_s: float) -> None:
-        """Send a beat to each worker that has been sent none for that long."""
+    def _send_beats(self, workers: Iterable[tuple[str, Any]]) -> None:
         # One at a time to each, so that they do not pile up before a silent node.
         busy = {node_id for node_id, _ in self._beats.copy().values()}
-        for node_id, worker in self._workers.values():
-            waited_s = time.monotonic() - self._last_beat_s.get(node_id, -math.inf)
-            if node_id not in busy and waited_s > after_s:
+        for node_id, worker in workers:
+            if node_id not in busy:
                 self._note_beat(node_id, worker.beat.remote())
 
     def _note_beat(self, node_id: str, call: Any) -> None:
@@ -210,19 +217,11 @@ class RayCluster(Cluster):
 
 class _RayTasks(RemoteExecutor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        return _RayFuture(_task.remote(fn, *args, **kwargs))
-
-
-class _RayFuture(Future[T]):
-    """Gives only `result`. Unlike Ray's own future, it lends a waiting task's core to others."""
-
-    def __init__(self, call: Any) -> None:
-        super().__init__()
-        self._call = call
-
-    def result(self, timeout: float | None = None) -> T:
-        value: T = ray.get(self._call, timeout=timeout)
-        return value
+        call = _task.remote(fn, *args, **kwargs)
+        future: Future[T] = call.future()
+        # Cancelling Ray's future does nothing to its task.
+        future.add_done_callback(lambda ended: ended.cancelled() and ray.cancel(call))
+        return future
 
 
 def _run(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:

@@ -1,5 +1,6 @@
 """The controller's process: the HTTP API, on a Ray cluster or on this machine alone."""
 
+import gc
 import os
 import shutil
 import socket
@@ -32,6 +33,8 @@ _CLOSE_TIMEOUT_S = 15
 _SUSPEND_TIMEOUT_S = 8
 # For the sessions that older clients store, which they put in no index.
 _SCAN_EVERY_S = 3600
+# At Python's 700, the collector takes most of the time to read a large job's manifest or summary.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def _run_embedded(plan: UpPlan, api: ControllerPlan) -> None:
@@ -108,6 +111,7 @@ def _serve(api: ControllerPlan, cluster: Cluster, ending: threading.Event) -> Co
 def main() -> None:
     plan = receive_plan(UpPlan)
     assert plan.controller
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         if plan.controller.ray_address is None:
             _run_embedded(plan, plan.controller)

@@ -190,7 +190,7 @@ class Controller:
             run.cancel()
         self._wait_for_all([*(run.finished for run in runs), self._recovered], timeout_s)
 
-    def repeat(self, chore: Callable[[], object], every_s: float) -> None:
+    def repeat(self, chore: Callable[[], object], every_s: float | Callable[[], float]) -> None:
         """Run a chore on a thread of its own, now and then again, until the controller closes."""
 
         def loop() -> None:
@@ -200,7 +200,7 @@ class Controller:
                         chore()
                 except Exception:
                     log.exception("%s failed", chore.__name__)
-                self.clock.wait(self._closing, every_s)
+                self.clock.wait(self._closing, every_s() if callable(every_s) else every_s)
 
         threading.Thread(target=loop, name=f"orch-{chore.__name__}", daemon=True).start()
 

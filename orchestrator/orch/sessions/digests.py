@@ -7,13 +7,14 @@ import contextlib
 import math
 import tempfile
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
+from orch.collector import collector_paused
 from orch.errors import OrchError
 from orch.present.figures import thinned
 from orch.sessions.tasks import begin, result_of
@@ -51,12 +52,28 @@ class Digests:
 
 def load_digests(archive: Archive, manifest: Manifest, tasks: Executor | None = None) -> Digests:
     """Return a session's digests. `tasks` gather those of a large one, and make any again."""
-    node_count = _node_count(manifest)
     if tasks is None or part_count(manifest) == 1:
-        return _decode_all([gather(archive, manifest, node_count, tasks)])
-    begun = deque(tasks.submit(gather, archive, p, node_count) for p in _split_by_node(manifest))
-    # Each part is dropped once it is decoded, and with its task goes Ray's copy of it.
-    return _decode_all(result_of(begun.popleft()) for _ in range(len(begun)))
+        return _decode_all([gather(archive, manifest, _node_count(manifest), tasks)])
+    return _decode_all(_gather_parts(archive, manifest, tasks))
+
+
+def _gather_parts(archive: Archive, manifest: Manifest, tasks: Executor) -> Iterator[Gathered]:
+    """Yield the parts as tasks deliver them, and meanwhile gather the last ones here.
+
+    So the caller needs no free process to go on, and waits for none to start.
+    """
+    node_count = _node_count(manifest)
+    begun = deque(
+        (part, tasks.submit(gather, archive, part, node_count)) for part in _split_by_node(manifest)
+    )
+    try:
+        while begun:
+            # Ray keeps a result in its small object store for as long as the future lives.
+            part, task = begun.popleft() if begun[0][1].done() else begun.pop()
+            yield gather(archive, part, node_count) if task.cancel() else result_of(task)
+    finally:
+        for _, task in begun:
+            task.cancel()
 
 
 def part_count(manifest: Manifest) -> int:
@@ -80,6 +97,7 @@ def _split_by_node(manifest: Manifest) -> list[Manifest]:
     return [manifest.with_only([file for node in part for file in node]) for part in parts]
 
 
+@collector_paused()
 def gather(
     archive: Archive, manifest: Manifest, node_count: int = 1, tasks: Executor | None = None
 ) -> Gathered:

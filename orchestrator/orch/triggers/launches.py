@@ -105,6 +105,11 @@ class Launches:
         self._heard_s: dict[str, float] = {}
         self._unnamed_since_s: dict[str, float] = {}
 
+    @property
+    def has_ranks(self) -> bool:
+        """Whether any node follows a rank, even one whose launch has no name yet."""
+        return any(self._reports.values())
+
     def refresh(self, settled: set[str]) -> None:
         """Ask the workers. They forget the ranks of `settled` launches, once those are stored."""
         cluster, now_s = self._controller.cluster, self._clock.monotonic_s()

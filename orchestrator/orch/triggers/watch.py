@@ -22,7 +22,9 @@ from orch_workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
-_TICK_S = 2
+_TICK_S, _SLOWEST_TICK_S = 2, 5
+# A call to a node takes about 1 ms of the controller's one core, so ticks take a quarter of it.
+_TICK_S_PER_NODE = 0.004
 _LOST_TIME_EVERY_S = 30
 # Only another controller on the same store can change the choices unseen.
 _RELOAD_EVERY_S = 300
@@ -53,7 +55,7 @@ class Watcher:
         self._pool = ThreadPoolExecutor(_LAUNCHES_AT_ONCE, "orch-detector")
         controller.repeat(self._reload_choices, _TICK_S)
         controller.repeat(self._read_lost_time, _LOST_TIME_EVERY_S)
-        controller.repeat(self._tick, _TICK_S)
+        controller.repeat(self._tick, lambda: tick_s(self.launches))
         if options.retain_s is not None:
             Retention(controller, self.launches, self.incidents, options.retain_s)
 
@@ -127,6 +129,14 @@ class Watcher:
         calls = {node: (own,) for node, own in leads.items()}
         replies = self._controller.cluster.call_each(Worker.lost_pcts, calls).values
         self.lost_pcts = {name: pct for some in replies.values() for name, pct in some.items()}
+
+
+def tick_s(launches: Launches) -> float:
+    """Return the time between two rounds of calls. It is longer with no job, or many nodes."""
+    if not launches.has_ranks and not launches.silent:
+        return _SLOWEST_TICK_S
+    node_count = len(launches.answering) + len(launches.silent)
+    return min(max(_TICK_S, node_count * _TICK_S_PER_NODE), _SLOWEST_TICK_S)
 
 
 def _logged(task: Callable[[Launch], None], launch: Launch) -> None:
