@@ -32,7 +32,7 @@ class WorkerActor(Worker):
         paths.restore_home()
         super().__init__(node, paths.spool_dir())
 
-    @ray.method(num_returns=2)
+    @ray.method(num_returns=2)  # type: ignore[untyped-decorator]
     def beat_and_monitor(self, orders: Orders) -> tuple[bool, NodeReport]:
         """Do both in one call, since the calls to every node are what limits a controller."""
         return self.beat(), self.monitor(orders)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
 
@@ -9,8 +10,11 @@ import httpx
 import pytest
 
 import orch
+from benchmarks.traces.stored_job import store_large_job
 from orch.api.access import MAX_REQUEST_BYTES
 from orch.api.app import create_app
+from orch_storage.archive import Archive
+from orch_storage.store import Store
 from tests.support import processes
 from tests.support.processes import free_port, is_alive, orch_json, wait_for
 from tests.support.service import LightJob, Up
@@ -215,6 +219,36 @@ def test_schedules_and_open_sessions_survive_a_killed_controller(up, remote, job
     assert tomorrow.progress().detail == "waiting for its start"
     assert tomorrow.cancel().status == "cancelled"
     remote.unschedule(schedule.id)
+
+
+def test_a_large_session_is_merged_in_processes_that_then_end(up, remote):
+    def merge_processes():
+        return set(up.processes("ray::")) - set(up.processes("ray::Worker"))
+
+    # One node more than a controller merges by itself.
+    stored = store_large_job(Archive(Store(str(up.folder / "store"))), 65 * 8, culprit=300)
+
+    with ThreadPoolExecutor() as pool:
+        merging = pool.submit(remote.session(stored.id).merge)
+        wait_for(merge_processes, "a merge process")
+
+    assert merging.result().status == "complete"
+    assert merging.result().summary.findings[0].ranks == [300]
+    wait_for(lambda: not merge_processes(), "the merge's processes to end")
+
+
+def test_a_frozen_worker_is_not_waited_for(up, remote):
+    [worker] = up.processes("ray::WorkerActor")
+    remote.jobs()
+
+    worker.suspend()
+    try:
+        with pytest.raises(orch.OrchError, match="did not answer in 5 s"):
+            remote.jobs()
+    finally:
+        worker.resume()
+
+    up.wait_until_ready()
 
 
 def test_a_killed_worker_is_replaced_unasked(up):

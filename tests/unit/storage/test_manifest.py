@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 
@@ -35,3 +36,12 @@ def test_an_artifact_cannot_point_outside_its_session(key):
 
     with pytest.raises(StoreError, match="damaged"):
         parse_manifest(json.dumps(document).encode(), "here")
+
+
+def test_a_pickled_manifest_keeps_its_files_and_the_folder_it_was_found_in():
+    document = VALID | {"artifacts": [{"key": "a", "size": 1, "sha256": "0"}]}
+    manifest = parse_manifest(json.dumps(document).encode(), "here").found_at("s/renamed/id")
+
+    copy = pickle.loads(pickle.dumps(manifest))
+
+    assert (copy, copy.prefix) == (manifest, "s/renamed/id")
