@@ -52,20 +52,21 @@ class Digests:
 
 def load_digests(archive: Archive, manifest: Manifest, tasks: Executor | None = None) -> Digests:
     """Return a session's digests. `tasks` gather those of a large one, and make any again."""
-    if tasks is None or part_count(manifest) == 1:
-        return _decode_all([gather(archive, manifest, _node_count(manifest), tasks)])
-    return _decode_all(_gather_parts(archive, manifest, tasks))
+    node_count, parts = _node_count(manifest), _split_by_node(manifest)
+    # More threads would only wait for the GIL.
+    if tasks is None or isinstance(tasks, ThreadPoolExecutor) or part_count(manifest) == 1:
+        return _decode_all(gather(archive, part, node_count, tasks) for part in parts)
+    return _decode_all(_gather_in_tasks(archive, parts, node_count, tasks))
 
 
-def _gather_parts(archive: Archive, manifest: Manifest, tasks: Executor) -> Iterator[Gathered]:
+def _gather_in_tasks(
+    archive: Archive, parts: list[Manifest], node_count: int, tasks: Executor
+) -> Iterator[Gathered]:
     """Yield the parts as tasks deliver them, and meanwhile gather the last ones here.
 
     So the caller needs no free process to go on, and waits for none to start.
     """
-    node_count = _node_count(manifest)
-    begun = deque(
-        (part, tasks.submit(gather, archive, part, node_count)) for part in _split_by_node(manifest)
-    )
+    begun = deque((part, tasks.submit(gather, archive, part, node_count)) for part in parts)
     try:
         while begun:
             # Ray keeps a result in its small object store for as long as the future lives.
@@ -150,7 +151,7 @@ def gather(
 
 
 def _decode_all(parts: Iterable[Gathered]) -> Digests:
-    """Decode the digests. It empties the parts as it goes, to save memory."""
+    """Decode the digests, and empty each part as it comes, so that none is held twice."""
     loaded = Digests()
     for part in parts:
         loaded.problems |= part.problems

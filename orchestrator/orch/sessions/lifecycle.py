@@ -142,7 +142,7 @@ class SessionRun(ABC):
         """Keep a process busy while the session records, so that its verdict waits for none."""
         with contextlib.suppress(OrchError):
             while self.manifest.state == "running":
-                result_of(self._tasks.submit(warm_up))
+                result_of(self._tasks.submit(warm_up, self._archive))
                 if self._clock.wait(self._lease_ended, _WARM_UP_EVERY_S):
                     return
 

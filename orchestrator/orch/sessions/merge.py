@@ -86,6 +86,8 @@ def _judge(archive: Archive, manifest: Manifest, tasks: Executor) -> tuple[Summa
     if not is_judged_in_a_task(manifest, tasks):
         return run_here(summarise, archive, manifest, tasks)
     task = tasks.submit(summarise, archive, manifest, tasks)
+    # A process to gather with starts beside the judge's, and not after it.
+    tasks.submit(warm_up, archive)
     return result_of(task, part_count(manifest) * TASK_TIMEOUT_S)
 
 
@@ -120,8 +122,11 @@ def add_outcomes(manifest: Manifest, outcomes: list[NodeOutcome]) -> None:
     manifest.add([artifact for outcome in outcomes for artifact in outcome.stored_artifacts])
 
 
-def warm_up() -> None:
-    """Load the merge's code. This saves the first session from waiting for it."""
+def warm_up(archive: Archive | None = None) -> None:
+    """Load the merge's code, so that a session does not wait for it.
+
+    A task that is passed an archive has loaded its store's libraries as well.
+    """
     render_report(Summary())
 
 

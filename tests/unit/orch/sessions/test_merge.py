@@ -60,7 +60,7 @@ def test_a_small_session_needs_no_task(archive):
 def test_a_large_session_is_judged_by_a_task_that_submits_the_gathering(archive, in_three_parts):
     manifest = merged(archive, executor := NotingTasks())
 
-    assert executor.names == ["summarise", "gather", "gather", "gather"]
+    assert executor.names == ["summarise", "gather", "gather", "gather", "warm_up"]
     assert manifest.state == "complete"
     assert str(CULPRIT) in manifest.verdict
 
@@ -69,7 +69,7 @@ def test_parts_for_which_no_process_is_free_are_gathered_by_the_judge(archive, i
     manifest = merged(archive, executor := NotingTasks(never_starts=["gather"]))
 
     assert manifest.state == "complete"
-    assert [future.cancelled() for future in executor.futures] == [False, True, True, True]
+    assert [future.cancelled() for future in executor.futures][1:4] == [True] * 3
 
 
 def test_large_raw_files_are_read_in_tasks_even_in_a_small_session(tmp_path, monkeypatch):
