@@ -28,7 +28,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _RANKS_AT_ONCE = 16
-_TICK_S = 0.02
+_TICK_S = 0.01
 _HOUSEKEEPING_EVERY_S = 2
 # If the controller says nothing for this long before the window opens, it is gone.
 _CONTROLLER_TIMEOUT_S = 60
@@ -134,6 +134,7 @@ class NodeSession:
     def _record(self, reducers: Reducers) -> list[RankResult] | None:
         """Return the results, or None if cancelled. Either way, nothing stays on the job."""
         try:
+            reducers.start()
             if not self._wait_until_open():
                 return None
             start_ns = self._site.clock.now_ns()
@@ -141,12 +142,11 @@ class NodeSession:
             self._stage = "recording"
             for capture in armed:
                 capture.follow()
-            self._wait_until_closed(armed)
+            self._wait_until_closed(armed, reducers)
             end_ns = self._site.clock.now_ns()
             if self._cancelled.is_set():
                 return None
             self._stage = "collecting"
-            # They load their code while the ranks write their traces.
             reducers.start()
             with ThreadPoolExecutor(1) as pool:
                 stopping = pool.submit(self._outside.stop)
@@ -167,9 +167,13 @@ class NodeSession:
                 return False
         return True
 
-    def _wait_until_closed(self, armed: list[RankCapture]) -> None:
-        tidied_s = time.monotonic()
+    def _wait_until_closed(self, armed: list[RankCapture], reducers: Reducers) -> None:
+        tidied_s, is_quiet = time.monotonic(), False
         while not self._cancelled.wait(_TICK_S):
+            # Loading their code may disturb the steps that are discarded, but not the others.
+            if not is_quiet and (not armed or any(c.has_begun for c in armed)):
+                reducers.suspend()
+                is_quiet = True
             is_late = time.monotonic() >= self._close_at_s
             if all(c.ended.is_set() for c in armed) if armed else is_late:
                 return

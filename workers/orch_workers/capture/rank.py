@@ -23,7 +23,7 @@ from orch_workers.spec import SessionSpec
 NO_AGENT = "the job has no agent"
 NO_STEPS = "the rank made no steps"
 
-_POLL_S = 0.25
+_POLL_S, _POLL_UNTIL_BEGUN_S = 0.25, 0.03
 _EXIT_GRACE_S = 2
 # The verdict waits for these, so they are few.
 _STEPS_AFTER = 4
@@ -48,6 +48,11 @@ class RankCapture:
     @property
     def is_armed(self) -> bool:
         return self._window is not None
+
+    @property
+    def has_begun(self) -> bool:
+        """Return whether its window has opened."""
+        return self.progress is not None and self.progress.state in ("recording", "ended")
 
     def connect(self) -> None:
         if self._target.process.has_agent:
@@ -147,7 +152,8 @@ class RankCapture:
             while self.progress is None or self.progress.state != "ended":
                 if self._end_asked:
                     self._link.end(self._patience_s)
-                self.progress = self._link.progress(_POLL_S, self._patience_s)
+                poll_s = _POLL_S if self.has_begun else _POLL_UNTIL_BEGUN_S
+                self.progress = self._link.progress(poll_s, self._patience_s)
                 self._target.record.gpu_uuids = self.progress.gpu_uuids
                 if self.progress.step != step:
                     step, stepped_s = self.progress.step, time.monotonic()

@@ -5,9 +5,11 @@ A process keeps a trace's memory, and any crash on a hostile file, away from the
 
 import contextlib
 import functools
+import gc
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -35,12 +37,17 @@ class Reducers:
         self._processes: list[Child] = []
 
     def start(self) -> None:
+        """Have them load their code, or go on with that after `suspend`."""
         command = dying_with_parent(python_module(__name__))
         single_threaded = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
         self._processes = self._processes or [
             subprocess.Popen(command, stdin=subprocess.PIPE, env=single_threaded)
             for _ in range(min(max(self._ranks, 1), how_many_at_once()))
         ]
+        self._signal(signal.SIGCONT)
+
+    def suspend(self) -> None:
+        self._signal(signal.SIGSTOP)
 
     def begin(self, folders: list[Path]) -> None:
         """Set them to work. Until `finish`, a rank's record may still gain later steps."""
@@ -67,6 +74,10 @@ class Reducers:
         for process in self._processes:
             with contextlib.suppress(BrokenPipeError), process:
                 process.kill()
+
+    def _signal(self, number: int) -> None:
+        for process in self._processes:
+            process.send_signal(number)
 
 
 def how_many_at_once() -> int:
@@ -104,8 +115,11 @@ def _begin_digest(folder: Path) -> Callable[[], bytes]:
 def _main() -> None:
     """Reduce the folders on the first line of the input, and write their digests at its end."""
     os.nice(_NICENESS)
+    gc.disable()
     for module in _LOADED_FIRST:
         importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
     begun = {}
     for folder in map(Path, json.loads(sys.stdin.readline() or "[]")):
         with contextlib.suppress(Exception):

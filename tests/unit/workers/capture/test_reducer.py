@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import msgspec
+import psutil
 import pytest
 
 from orch_analysis.reduce.digest import encode_digest
@@ -9,6 +10,7 @@ from orch_analysis.reduce.rank import add_later_steps, reduce_rank
 from orch_analysis.schema.records import RANK_RECORD, RankRecord
 from orch_storage import layout
 from orch_workers.capture.reducer import Reducers, make_digest
+from tests.support.processes import wait_for
 
 RANK = Path(__file__).parents[3] / "fixtures" / "session-v1" / "rank-00000"
 
@@ -46,3 +48,16 @@ def test_a_folder_that_cannot_be_reduced_costs_the_others_nothing(folder, tmp_pa
 
     assert (folder / layout.DIGEST).read_bytes() == make_digest(folder)
     assert not any(empty.iterdir())
+
+
+def test_suspended_reducers_take_no_cpu_until_they_are_given_work(folder):
+    others, reducers = set(psutil.Process().children()), Reducers(1)
+    reducers.start()
+    (process,) = set(psutil.Process().children()) - others
+
+    reducers.suspend()
+    wait_for(lambda: process.status() == psutil.STATUS_STOPPED, "the reducer to stop")
+    reducers.begin([folder])
+    reducers.finish()
+
+    assert (folder / layout.DIGEST).read_bytes() == make_digest(folder)
