@@ -112,12 +112,12 @@ def test_py_spy_files_are_summarised_but_traces_come_first(tmp_path):
 
 
 UNGUARDED = """
-import os, sys, threading, orch
+import os, resource, sys, threading, orch
 print("started", flush=True)
 if sys.argv[2] == "threads":
     threading.Thread(target=threading.Event().wait, daemon=True).start()
 print([rank.rank for rank in orch.analyze(sys.argv[1]).ranks])
-print(os.times().children_user > 0 or len(os.sched_getaffinity(0)) == 1)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss > 0 or len(os.sched_getaffinity(0)) == 1)
 print(sorted({"ray", "torch", "pydantic", "pyarrow", "fsspec"} & set(sys.modules)))
 """
 
