@@ -29,7 +29,9 @@ class Cost(NamedTuple):
 def controller_cpu_s(head: Up) -> float:
     """The controller, and the Ray workers beside it, which run its merge job."""
     parts = [*head.processes("controller_main"), *head.processes("ray::IDLE")]
-    return sum(sum(part.cpu_times()[:2]) for part in parts)
+    # A worker ends soon after its task, and its time then passes to its parent.
+    ended_s = sum(sum(raylet.cpu_times()[2:4]) for raylet in head.processes("raylet/raylet"))
+    return ended_s + sum(sum(part.cpu_times()[:2]) for part in parts)
 
 
 def one_session(cluster: Spread, job: LightJob) -> Cost:
