@@ -6,6 +6,7 @@ When one rank is late, every rank's step is long. The culprit is the one whose e
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from math import log
+from statistics import fmean
 from typing import NamedTuple, Self
 
 from orch_analysis.reduce.digest import HistoryDigest, Place
@@ -78,15 +79,21 @@ def blame(ranks: Mapping[int, Contrast], lost_ms: float, stretch: float = 1) -> 
     Waits are returned only if no rank shows work. Equal work may take `stretch` times as long.
     """
     sampled = {rank: contrast for rank, contrast in ranks.items() if contrast.slow.count}
-    candidates: dict[Place, list[int]] = defaultdict(list)
+    candidates: dict[Place, set[int]] = defaultdict(set)
+    clear: dict[Place, set[int]] = defaultdict(set)
     for rank, contrast in sampled.items():
         for what in contrast.slow.activities:
-            if contrast.excess_ms(what) >= _MIN_SHARE * lost_ms:
-                candidates[what].append(rank)
+            if contrast.excess_ms(what) < _MIN_SHARE * lost_ms:
+                continue
+            candidates[what].add(rank)
+            if _evidence([contrast], what, stretch) >= _CLEAR + 2 * log(len(sampled)):
+                clear[what].add(rank)
+                # Pooled with the others, its samples would pass for a fault that all of them share.
+                clear[activity(what)].add(rank)
     found: dict[Place, Blame] = {}
     # An activity as a whole comes before its functions, and stays unless one shows more ranks.
     for what in sorted(candidates, key=lambda what: what != activity(what)):
-        guilty = _guilty(sampled, what, candidates[what], lost_ms, stretch)
+        guilty = _guilty(sampled, what, candidates[what], clear[what], lost_ms, stretch)
         if len(guilty) > len(found[activity(what)].ranks if activity(what) in found else []):
             contrasts = [sampled[rank] for rank in guilty]
             excess_ms = sum(c.excess_ms(what) for c in contrasts) / len(contrasts)
@@ -132,18 +139,23 @@ def finding_of(found: Blame | None, otherwise: str, *, is_whole: bool) -> Findin
 
 
 def _guilty(
-    ranks: Mapping[int, Contrast], what: Place, suspects: list[int], lost_ms: float, stretch: float
+    ranks: Mapping[int, Contrast],
+    what: Place,
+    suspects: set[int],
+    clear: set[int],
+    lost_ms: float,
+    stretch: float,
 ) -> list[int]:
-    """Return the ranks that clearly spend longer on an activity.
+    """Return the suspects that are clear by their own samples, and any ranks that share the fault.
 
     A fault on all ranks can be clear from their samples together, and on none by itself.
     """
-    least = _CLEAR + 2 * log(len(ranks))
-    clear = {rank for rank in suspects if _evidence([ranks[rank]], what, stretch) >= least}
+    clear = clear & suspects
     rest = {rank: contrast for rank, contrast in ranks.items() if rank not in clear}
     if rest and len(clear) < len(suspects):
-        usual_ms = max((ranks[rank].excess_ms(what) for rank in clear), default=lost_ms / 2) / 2
-        is_shared = sum(c.excess_ms(what) for c in rest.values()) / len(rest) >= usual_ms
+        # Ranks that chance favoured are the first to be clear, so they overstate the fault.
+        fault_ms = min(lost_ms, fmean([ranks[r].excess_ms(what) for r in clear] or [lost_ms / 2]))
+        is_shared = fmean(c.excess_ms(what) for c in rest.values()) >= fault_ms / 2
         if is_shared and _evidence(list(rest.values()), what, stretch) >= _CLEAR / (
             1 + bool(clear)
         ):
