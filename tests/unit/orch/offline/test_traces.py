@@ -117,7 +117,8 @@ print("started", flush=True)
 if sys.argv[2] == "threads":
     threading.Thread(target=threading.Event().wait, daemon=True).start()
 print([rank.rank for rank in orch.analyze(sys.argv[1]).ranks])
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss > 0 or len(os.sched_getaffinity(0)) == 1)
+had_children = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss > 0
+print(had_children or len(os.sched_getaffinity(0)) == 1)
 print(sorted({"ray", "torch", "pydantic", "pyarrow", "fsspec"} & set(sys.modules)))
 """
 
