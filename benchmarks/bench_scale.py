@@ -3,6 +3,7 @@
 The ranks are real agents calling `step()`, with no torch. The nodes are namespaces.
 """
 
+import operator
 import sys
 import tempfile
 import time
@@ -23,21 +24,30 @@ LISTINGS = 200
 
 class Cost(NamedTuple):
     cpu_s: float
+    tasks_s: float
+    """The part of it that merge tasks took, with the start of their processes."""
     wall_s: float
+
+
+def tasks_cpu_s(head: Up) -> float:
+    # A worker ends soon after its task, and its time then passes to its parent.
+    ended_s = sum(sum(raylet.cpu_times()[2:4]) for raylet in head.processes("raylet/raylet"))
+    return ended_s + sum(sum(worker.cpu_times()[:2]) for worker in head.processes("ray::IDLE"))
 
 
 def controller_cpu_s(head: Up) -> float:
     """The controller, and the Ray workers beside it, which run its merge job."""
-    parts = [*head.processes("controller_main"), *head.processes("ray::IDLE")]
-    # A worker ends soon after its task, and its time then passes to its parent.
-    ended_s = sum(sum(raylet.cpu_times()[2:4]) for raylet in head.processes("raylet/raylet"))
-    return ended_s + sum(sum(part.cpu_times()[:2]) for part in parts)
+    own_s = sum(sum(part.cpu_times()[:2]) for part in head.processes("controller_main"))
+    return own_s + tasks_cpu_s(head)
 
 
 def one_session(cluster: Spread, job: LightJob) -> Cost:
-    before_s, began_s = controller_cpu_s(cluster.head), time.monotonic()
+    def so_far() -> Cost:
+        return Cost(controller_cpu_s(cluster.head), tasks_cpu_s(cluster.head), time.monotonic())
+
+    before = so_far()
     session = cluster.head.client().profile(job.name, steps=STEPS, samplers="cprofile,system")
-    cost = Cost(controller_cpu_s(cluster.head) - before_s, time.monotonic() - began_s)
+    cost = Cost(*map(operator.sub, so_far(), before))
     ranks = session.summary.ranks
     windows = {tuple(rank.steps) for rank in ranks}
     if session.status != "complete" or len(ranks) != job.size:
@@ -69,7 +79,7 @@ def figures(cluster: Spread) -> Iterator[Figure]:
     for size in SIZES:
         cost = measure(cluster, size)
         cpu_s.append(cost.cpu_s)
-        detail = f"all on the same steps; the session took {cost.wall_s:.1f} s"
+        detail = f"{cost.tasks_s:.2f} of it in tasks; the session took {cost.wall_s:.1f} s"
         yield Figure(f"Controller's CPU seconds, {size} ranks", cost.cpu_s, None, detail)
     what = f"Controller's time, {SIZES[-1]} ranks over {SIZES[0]}"
     yield Figure(what, cpu_s[-1] / cpu_s[0], SIZES[-1] / SIZES[0])
