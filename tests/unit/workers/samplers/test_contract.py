@@ -79,6 +79,8 @@ def test_a_rank_that_exits_costs_the_others_nothing(site, sleepers, name):
     sampler.start()
     sleepers[0].kill()
     sleepers[0].wait()
+    # py-spy says that it has attached just before it can be stopped cleanly.
+    time.sleep(0.3)
     results = sampler.stop()
 
     assert results[1].status == "ok"
