@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import time
@@ -105,6 +106,14 @@ class LightJob:
     def __exit__(self, *_):
         for process in self.processes:
             end_tree(process)
+
+    def crash(self, rank):
+        """Crashes one rank and stops the rest. None is collected, so workers can read why."""
+        crashed = self.processes[rank]
+        crashed.send_signal(signal.SIGSEGV)
+        for process in self.processes:
+            if process is not crashed:
+                process.terminate()
 
     def seen_by(self, client):
         """The job as `client` lists it, once all its ranks are there and making steps."""

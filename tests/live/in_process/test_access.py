@@ -77,9 +77,7 @@ def test_another_scopes_token_gets_nothing_on_any_route(app, service, job, scope
                 or f'orch_step_seconds{{job="{crashed.name}' in operator.get("/metrics").text
             )
         )
-        # Left uncollected until the incident opens, so that the worker can read its exit status.
-        crashed.processes[0].send_signal(11)
-        crashed.processes[1].terminate()
+        crashed.crash(rank=0)
         wait_for(lambda: service.clock.skip(0.5) or operator.get("/v1/incidents").json())
     wait_for(lambda: watching.history_folders(service.archive.store, crashed.name))
     secrets = [job, crashed.name, done, waiting, schedule]

@@ -52,8 +52,7 @@ class Watching:
 
     def crash(self, job):
         self.launch_of(job)
-        job.processes[1].send_signal(11)
-        job.processes[0].terminate()
+        job.crash(rank=1)
 
     def wait_until_forgotten(self, job):
         """Until the job's end has been judged and stored, and the worker has dropped it."""
@@ -75,8 +74,7 @@ def test_a_crash_while_no_controller_runs_is_announced_once_by_those_that_follow
         first.api.post("/v1/watches", json={"job": job.name})
         first.launch_of(job)
         first.controller.close(10)
-        job.processes[1].send_signal(11)
-        job.processes[0].terminate()
+        job.crash(rank=1)
 
         second = Watching(service, webhook=receiver.url)
         second.until(lambda: any(one.is_announced for one in second.watcher.incidents.all()))
