@@ -10,7 +10,7 @@ import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 
 import psutil
 from msgspec import Struct
@@ -88,8 +88,8 @@ class Monitor:
 
     def report(self, orders: Orders) -> NodeReport:
         followers = dict(self._followers)
-        self._orders = orders
         self._places = {k: p for k, p in (self._places | orders.places).items() if k in followers}
+        self._orders = orders
         ranks = {
             key: RankReport(
                 process=one.process,
@@ -146,17 +146,24 @@ class Monitor:
 
     def _save_due(self) -> None:
         launches: dict[str, dict[int, Follower]] = defaultdict(dict)
-        places, followers = self._places, dict(self._followers)
+        # In the reverse of the order in which `report` sets them, so that a launch is never
+        # forgotten without a rank that the same orders placed in it.
+        settled, places, followers = self._orders.settled, self._places, dict(self._followers)
         for key in followers.keys() & places:
             launches[places[key][0]][places[key][1]] = followers[key]
+        unplaced = [followers[key] for key in followers.keys() - places]
         try:
-            done = {name for name, ranks in launches.items() if self._save(name, ranks)}
+            done = {
+                name
+                for name, ranks in launches.items()
+                if not _end_lacks_a_rank(ranks.values(), unplaced) and self._save(name, ranks)
+            }
         except StoreError:
             self._is_behind, done = True, set()
             self._is_over.wait(_SAVE_AGAIN_S)
         else:
             self._is_behind = False
-        done &= self._orders.settled
+        done &= settled
         for key, follower in followers.items():
             is_old = (
                 follower.ending and time.time_ns() - follower.ending.time_ns > _KEEP_ENDED_S * 1e9
@@ -190,6 +197,18 @@ class Monitor:
             watching.save_histories(Store(self._orders.store_url), key, histories)
             self._saved[launch] = time.monotonic(), (stepped, ended)
         return is_final
+
+
+def _end_lacks_a_rank(launch: Collection[Follower], unplaced: Iterable[Follower]) -> bool:
+    """Return whether a launch has begun to end, and one of its ranks may not be placed in it yet.
+
+    That rank may be the one that failed, so the end would be put down to the wrong cause.
+    """
+    jobs = {(one.process.scope, one.process.names[0]) for one in launch}
+    end_ns = min((one.ending.time_ns for one in launch if one.ending), default=0)
+    # A process that started after that belongs to a restart.
+    earlier = (one.process for one in unplaced if one.started_ns < end_ns)
+    return any((process.scope, process.names[0]) in jobs for process in earlier)
 
 
 def _is_rank(process: RankProcess) -> bool:
