@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 
 from orch import InputError
+from orch_storage import watching as stored
+from orch_storage.store import Store
 from tests.support.processes import free_port, wait_for
 from tests.support.service import Up
 
@@ -73,7 +75,19 @@ class Watching:
         wait_for(lambda: all(one.closed for one in self.client.incidents(job.name)), "its close")
 
     def wait_until_followed(self, job):
-        wait_for(lambda: f'orch_ranks{{job="{job.name}"' in self.metrics(), "the job's metrics")
+        """Until every rank's history is stored with a step in it. Ranks are found one by one."""
+        store = Store(self.up.facts["store"])
+
+        def stepped():
+            return {
+                rank.rank
+                for folder in stored.history_folders(store, job.name)
+                for kept in stored.load_histories(store, folder)
+                for rank in kept.ranks
+                if rank.history and rank.history.segments
+            }
+
+        wait_for(lambda: stepped() == set(job.ranks), "every rank's stored history")
 
     def wait_until_settled(self, job):
         """Until the job's end is stored and judged. Returns its history."""
