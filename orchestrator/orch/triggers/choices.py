@@ -44,6 +44,9 @@ class Choices:
         if not is_within(choice.scope, scopes):
             raise InputError(f"This token is not for the scope {choice.scope!r}. Choose its own.")
         with self._lock:
+            # The job may have started since the watcher last looked.
+            if choice.scope is not None and choice.scope in running_in:
+                self.bind(choice.job, choice.scope)
             watching.save_choice(self._store, choice)
             return self.listed(scopes)
 

@@ -19,6 +19,7 @@ from orch.daemon.options import UpOptions, make_plan
 from orch.settings import WatchOptions
 from orch.triggers.choices import Choices
 from orch.triggers.watch import Watcher
+from orch_analysis.schema.watch import WatchedJob
 from orch_storage import watching
 from tests.support.live import JOBS
 from tests.support.processes import end_tree, wait_for
@@ -185,6 +186,15 @@ def test_a_choice_outlasts_the_controller_and_never_follows_its_name_to_another_
 
     assert [(one.job, one.scope) for one in choices.listed().jobs] == [("a/b", "vision")]
     assert (choices.is_watched("a/b", "vision"), choices.is_watched("a/b", "bank")) == (False, True)
+
+
+def test_a_choice_for_a_job_that_has_just_started_replaces_the_one_from_before(service):
+    choices = Choices(service.archive.store, by_default=False)
+    choices.choose(WatchedJob(job="train", scope=None, is_watched=True), set(), None)
+
+    listed = choices.choose(WatchedJob(job="train", scope=None, is_watched=False), {"vision"}, None)
+
+    assert listed.jobs == [WatchedJob(job="train", scope="vision", is_watched=False)]
 
 
 def test_no_request_sets_a_webhook(service):
