@@ -16,9 +16,12 @@ from tests.support.processes import ORCH, end_tree, free_port, wait_for
 
 HARM = Path(__file__).parents[4] / "shared" / "data" / "harm"
 # The first import is for a torch that does not load the agent by itself.
-LAUNCH = (
-    "import orch_agent.auto, runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], {}, 'job')"
-)
+LAUNCH = """import orch_agent.auto, runpy, sys
+{prelude}
+del sys.argv[0]; runpy.run_path(sys.argv[0], {{}}, 'job')"""
+# With no agent too, an exception from a signal handler can cut short SGD's own restoring of
+# gradient mode, and the next backward() then fails. The agent's hook runs outside this wrapper.
+KEEP_GRAD_MODE = "import torch; torch.optim.SGD.step = torch.enable_grad()(torch.optim.SGD.step)"
 
 pytestmark = pytest.mark.skipif(not HARM.exists(), reason="../shared/data is not there")
 
@@ -40,8 +43,9 @@ class Script:
 
 
 @contextlib.contextmanager
-def run(folder, name, *args, launcher=(), env=None):
-    command = [*ORCH, "run", "--job", "harm", "--", *launcher, JOB_PYTHON, "-c", LAUNCH]
+def run(folder, name, *args, launcher=(), env=None, prelude=""):
+    code = LAUNCH.format(prelude=prelude)
+    command = [*ORCH, "run", "--job", "harm", "--", *launcher, JOB_PYTHON, "-c", code]
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(
             [*command, HARM / name, *args],
@@ -57,12 +61,12 @@ def run(folder, name, *args, launcher=(), env=None):
 
 
 def test_signals_during_collections_reach_the_job(tmp_path):
-    with run(tmp_path, "signal_in_gc.py", "60") as job:
+    with run(tmp_path, "signal_in_gc.py", "60", prelude=KEEP_GRAD_MODE) as job:
         assert job.wait_for(r"agent=True signals=60 .* lost=(\d+)") == ["0"]
 
 
 def test_signals_during_captures_reach_the_job(tmp_path):
-    with run(tmp_path, "signal_in_capture.py") as job:
+    with run(tmp_path, "signal_in_capture.py", prelude=KEEP_GRAD_MODE) as job:
         job.wait_for("caught")
         while len(job.lines("caught|LOST")) < 67:
             progress, files, _ = agents.capture(job.pid, steps=20)
