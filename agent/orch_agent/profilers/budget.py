@@ -14,14 +14,16 @@ from orch_agent.errors import Refused
 from orch_agent.link.protocol import CapturePlan
 from orch_agent.profilers.base import scratch_free_bytes
 
-# A loop of the smallest operators makes up to this many events a second.
-_MAX_EVENTS_PER_S = 1_000_000
+# A loop of the smallest operators has made 4.1 million events a second, on a Zen 5 core.
+_MAX_EVENTS_PER_S = 5_000_000
 # While it is recorded, an operator holds 200 to 280 bytes of the heap, and a kernel fewer.
 _MIN_HEAP_BYTES_PER_EVENT = 150
 # In the file, an event takes 250 to 700 bytes.
 _FILE_BYTES_PER_EVENT = 700
 # Stopping a trace and counting its events has taken up to 15 us an event.
 _TRIAL_PAUSE_S_PER_EVENT = 30e-6
+# A core that makes events faster also stops them faster, so this holds on any.
+_TRIAL_PAUSE_PER_BUSY_TIME = 30
 _FEWEST_TRIAL_EVENTS = 5000
 # Writing a trace takes up to 1.4 times as long as stopping it, and a large one is slower still.
 _PAUSE_PER_TRIAL_STOP = 2
@@ -46,6 +48,10 @@ class Budget:
         events = min(plan.max_events, plan.max_pause_s / _TRIAL_PAUSE_S_PER_EVENT)
         self._allowed, self.name = max(events, _FEWEST_TRIAL_EVENTS), _PAUSE
         self._rate = float(_MAX_EVENTS_PER_S)
+        # A trial that has been busy for less than this is within the budgets, whatever it did.
+        self._safe_s = min(
+            plan.max_events / self._rate, plan.max_pause_s / _TRIAL_PAUSE_PER_BUSY_TIME
+        )
         self._step_events = 0.0
         self._unmetered_s = 0.0
         self._spent = 0.0
@@ -58,13 +64,14 @@ class Budget:
 
     def begin_step(self) -> None:
         spent = self._spent_by_steps()
-        self._meter, self._spent = _Meter(self._rate, self._unmetered_s), spent
+        heap_bytes = self._meter.heap_bytes if self._meter else _heap_bytes()
+        self._meter, self._spent = _Meter(self._rate, self._unmetered_s, heap_bytes), spent
 
     def is_spent(self) -> bool:
         """Return whether the current step has used up what is left. Any thread may ask."""
         meter = self._meter
         room = self._allowed - self._spent - (self._step_events if self._unmetered_s else 0)
-        return meter is not None and meter.exceeds(room)
+        return meter is not None and meter.busy_s() >= self._safe_s and meter.exceeds(room)
 
     def fits_another_step(self) -> bool:
         return self._spent_by_steps() + self._step_events * _USUAL_STEP_SLACK <= self._allowed
@@ -84,7 +91,7 @@ class Budget:
             (plan.max_pause_s / pause_s * (events + _POOLED_EVENTS), _PAUSE),
             (self._disk_bytes / _FILE_BYTES_PER_EVENT, _DISK),
         )
-        self._meter, self._spent = None, 0
+        self._meter, self._spent, self._safe_s = None, 0, 0
         traced_s, most_events = cut_at or (step_s, step_s * _MAX_EVENTS_PER_S)
         self._step_events = events * max(step_s / max(traced_s, 1e-6), 1)
         fits = self._step_events <= self._allowed
@@ -118,11 +125,13 @@ class _Meter:
     is charged next to nothing.
     """
 
-    def __init__(self, rate: float, unmetered_s: float) -> None:
+    def __init__(self, rate: float, unmetered_s: float, heap_bytes: int | None) -> None:
+        self.heap_bytes = heap_bytes
+        """The latest reading, which may be from an earlier step."""
         self._rate, self._unmetered_s = rate, unmetered_s
         self._began_s, self._began_cpu_s = time.monotonic(), time.process_time()
-        # The bound by time at the first reading of the heap, and that reading.
-        self._first: tuple[float, int | None] | None = None
+        # The bound at this step's first reading of the heap, and that reading.
+        self._first: tuple[float, int] | None = None
         # By how much the latest reading lowered the bound by time.
         self._overestimate = 0.0
 
@@ -130,22 +139,27 @@ class _Meter:
         return min(time.monotonic() - self._began_s, time.process_time() - self._began_cpu_s)
 
     def exceeds(self, events: float) -> bool:
-        by_time = self._by_time()
-        if by_time and self._first is None:
-            self._first = by_time, _heap_bytes()
-        # Reading the heap locks it, so that is done only when it decides the answer.
-        return by_time - self._overestimate > events and self.most_events() > events
+        # Reading the heap locks it, so after the first time that is done only when it decides.
+        may_exceed = self._first is None or self._by_time() - self._overestimate > events
+        return may_exceed and self.most_events() > events
 
     def most_events(self) -> float:
         by_time = self._by_time()
-        earlier, first_bytes = self._first or (0, None)
-        if first_bytes is not None:
-            grown = max((_heap_bytes() or 0) - first_bytes, 0) / _MIN_HEAP_BYTES_PER_EVENT
-            self._overestimate = max(by_time - earlier - grown, 0)
+        if by_time and self.heap_bytes is not None:
+            now = _heap_bytes() or 0
+            # The first reading comes late if the job held the GIL, as a garbage collection does.
+            self._first = self._first or (min(by_time, _events_in(now - self.heap_bytes)), now)
+            earlier, first_bytes = self._first
+            self._overestimate = max(by_time - earlier - _events_in(now - first_bytes), 0)
+            self.heap_bytes = now
         return by_time - self._overestimate
 
     def _by_time(self) -> float:
         return max(self.busy_s() - self._unmetered_s, 0) * self._rate
+
+
+def _events_in(grown_bytes: int) -> float:
+    return max(grown_bytes, 0) / _MIN_HEAP_BYTES_PER_EVENT
 
 
 class _HeapInfo(ctypes.Structure):

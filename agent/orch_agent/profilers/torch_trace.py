@@ -21,7 +21,8 @@ from orch_agent.timing import Clock
 # How long a stop waits for gloo: first with the job paused, and then for this many steps.
 _GLOO_WAIT_S, _MAX_DEFERRALS = 0.1, 8
 # How long the job's own hooks get to notice a spent budget, before its thread is interrupted.
-_HOOKS_GRACE_S = 0.02
+# Polls are shorter under a small budget, which a fixed time would overrun.
+_HOOKS_GRACE_POLLS = 2
 
 
 class TorchTrace(Profiler):
@@ -202,6 +203,6 @@ class TorchTrace(Profiler):
                 if is_due:
                     recording.annotations.in_step = self._rank.check_budget
                     asked_s = asked_s or time.monotonic()
-                    is_late = time.monotonic() > asked_s + _HOOKS_GRACE_S
+                    is_late = time.monotonic() > asked_s + _HOOKS_GRACE_POLLS * self._budget.poll_s
                     if is_late and is_on_main_thread and self._rank.check_on_main_thread:
                         self._rank.check_on_main_thread.request()

@@ -91,8 +91,9 @@ def test_a_step_over_the_budget_gets_a_trace_of_its_start(job, tmp_path):
     [
         "time.sleep(1)",
         "[0 for _ in iter(lambda end=time.time() + 1: time.time() < end, False) if 0]",
+        "sum(range(10**8))",
     ],
-    ids=["asleep", "in Python"],
+    ids=["asleep", "in Python", "holding the GIL"],
 )
 def test_a_long_step_with_few_events_is_kept(job, tmp_path, stall):
     in_third_step_of_window(job, stall)

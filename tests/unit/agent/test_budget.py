@@ -1,0 +1,80 @@
+"""The budget's estimate of a trace's events, against a simulated clock and heap."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from orch_agent.link.protocol import CapturePlan
+from orch_agent.profilers import budget
+from orch_agent.profilers.budget import Budget
+
+STEP_S, STEP_EVENTS, BYTES_PER_EVENT = 0.02, 1000, 200
+FASTEST_MEASURED = 4_100_000
+
+
+class Core:
+    def __init__(self):
+        self.now_s, self.events, self.has_heap = 0.0, 0, True
+
+    def heap_bytes(self):
+        return self.events * BYTES_PER_EVENT if self.has_heap else None
+
+    def work(self, seconds, events=0):
+        self.now_s += seconds
+        self.events += events
+
+    def events_until_spent(self, limits, rate):
+        before = self.events
+        while not limits.is_spent():
+            self.work(limits.poll_s, rate * limits.poll_s)
+        return self.events - before
+
+
+@pytest.fixture
+def core(monkeypatch):
+    core = Core()
+    clock = SimpleNamespace(monotonic=lambda: core.now_s, process_time=lambda: core.now_s)
+    monkeypatch.setattr(budget, "time", clock)
+    monkeypatch.setattr(budget, "_heap_bytes", core.heap_bytes)
+    return core
+
+
+def trial(**limits):
+    made = Budget(CapturePlan(first_step=10, **limits))
+    made.begin_step()
+    return made
+
+
+def window(**limits):
+    made = trial(**limits)
+    made.learn(STEP_EVENTS, stop_s=0.001, step_s=STEP_S, cut_at=None)
+    made.begin_step()
+    return made
+
+
+@pytest.mark.parametrize("has_heap", [True, False])
+@pytest.mark.parametrize("rate", [500_000, 2_000_000, FASTEST_MEASURED])
+@pytest.mark.parametrize("begin", [trial, window])
+def test_a_burst_of_events_is_cut_at_the_budget_on_any_core(core, begin, rate, has_heap):
+    core.has_heap = has_heap
+    limits = begin(max_events=200_000)
+    core.work(STEP_S, STEP_EVENTS)
+
+    assert core.events_until_spent(limits, rate) < 1.125 * 200_000
+
+
+def test_a_default_trial_gets_a_tenth_of_a_second_with_another_allocator(core):
+    core.has_heap = False
+
+    core.events_until_spent(trial(), 50_000)
+
+    assert core.now_s == pytest.approx(0.1, abs=0.005)
+
+
+def test_stalls_that_hold_the_gil_leave_the_budget_for_later_steps(core):
+    limits = window()
+
+    for _ in range(50):
+        core.work(2, STEP_EVENTS)
+        assert not limits.is_spent() and limits.fits_another_step()
+        limits.begin_step()
