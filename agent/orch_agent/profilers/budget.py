@@ -7,6 +7,7 @@ step holds, and any time that the trial does not account for is charged at an up
 from __future__ import annotations
 
 import ctypes
+import math
 import time
 from typing import Any
 
@@ -112,10 +113,9 @@ class Budget:
         """Return the events so far, at a boundary."""
         if self._meter is None:
             return 0
-        metered = self._meter.most_events()
-        if self._unmetered_s:
-            return self._spent + self._step_events + metered
-        return self._spent + max(self._step_events, metered)
+        events = self._meter.most_events() + (self._step_events if self._unmetered_s else 0)
+        # The step's tensors have been freed by now, and its events have not.
+        return self._spent + max(self._step_events, min(events, self._meter.events_held()))
 
 
 class _Meter:
@@ -126,8 +126,8 @@ class _Meter:
     """
 
     def __init__(self, rate: float, unmetered_s: float, heap_bytes: int | None) -> None:
-        self.heap_bytes = heap_bytes
-        """The latest reading, which may be from an earlier step."""
+        self.heap_bytes = self._earlier_bytes = heap_bytes
+        """The latest reading. At first it is from the end of an earlier step, or the start."""
         self._rate, self._unmetered_s = rate, unmetered_s
         self._began_s, self._began_cpu_s = time.monotonic(), time.process_time()
         # The bound at this step's first reading of the heap, and that reading.
@@ -146,13 +146,18 @@ class _Meter:
     def most_events(self) -> float:
         by_time = self._by_time()
         if by_time and self.heap_bytes is not None:
-            now = _heap_bytes() or 0
+            self.heap_bytes = now = _heap_bytes() or 0
             # The first reading comes late if the job held the GIL, as a garbage collection does.
-            self._first = self._first or (min(by_time, _events_in(now - self.heap_bytes)), now)
+            self._first = self._first or (min(by_time, self.events_held()), now)
             earlier, first_bytes = self._first
             self._overestimate = max(by_time - earlier - _events_in(now - first_bytes), 0)
-            self.heap_bytes = now
         return by_time - self._overestimate
+
+    def events_held(self) -> float:
+        """Return how many events fit in what the heap has grown by, up to the latest reading."""
+        if self.heap_bytes is None or self._earlier_bytes is None:
+            return math.inf
+        return _events_in(self.heap_bytes - self._earlier_bytes)
 
     def _by_time(self) -> float:
         return max(self.busy_s() - self._unmetered_s, 0) * self._rate

@@ -14,10 +14,10 @@ FASTEST_MEASURED = 4_100_000
 
 class Core:
     def __init__(self):
-        self.now_s, self.events, self.has_heap = 0.0, 0, True
+        self.now_s, self.events, self.tensor_bytes, self.has_heap = 0.0, 0, 0, True
 
     def heap_bytes(self):
-        return self.events * BYTES_PER_EVENT if self.has_heap else None
+        return self.events * BYTES_PER_EVENT + self.tensor_bytes if self.has_heap else None
 
     def work(self, seconds, events=0):
         self.now_s += seconds
@@ -78,3 +78,23 @@ def test_stalls_that_hold_the_gil_leave_the_budget_for_later_steps(core):
         core.work(2, STEP_EVENTS)
         assert not limits.is_spent() and limits.fits_another_step()
         limits.begin_step()
+
+
+def test_tensors_that_a_slow_step_frees_are_not_charged_to_the_window(core):
+    limits = window()
+
+    for _ in range(100):
+        core.tensor_bytes = 20_000_000
+        core.work(2 * STEP_S, STEP_EVENTS)
+        assert not limits.is_spent()
+        core.tensor_bytes = 0
+        assert limits.fits_another_step()
+        limits.begin_step()
+
+
+def test_a_burst_is_cut_although_its_step_freed_much_memory(core):
+    core.tensor_bytes = 10**9
+    limits = window(max_events=200_000)
+    core.tensor_bytes = 0
+
+    assert core.events_until_spent(limits, FASTEST_MEASURED) < 1.5 * 200_000
