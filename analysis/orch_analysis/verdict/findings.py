@@ -202,10 +202,11 @@ def _accounting(ledger: Ledger, prices: Prices, losses: Sequence[Loss]) -> dict[
 
 def _checked(ledger: Ledger) -> Checked:
     lead_ms = smallest_lead_ms(ledger)
+    loading_ms = 0.0 if ledger.on_gpu else limits.HOST_LOADING_MS
     return Checked(
         steps=len(ledger.steps),
         duration_s=round(ledger.step_ms * len(ledger.steps) / 1e3, 3),
         causes=[name for name, c in CAUSES.items() if c.finders and c.is_measurable(ledger)],
         rank_loss_ms=None if lead_ms is None else round(lead_ms, 2),
-        shared_loss_ms=round(limits.LARGE * ledger.step_ms, 2),
+        shared_loss_ms=round(max(limits.LARGE * ledger.step_ms, loading_ms), 2),
     )

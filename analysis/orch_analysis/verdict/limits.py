@@ -16,6 +16,9 @@ CPU_TOLERANCE = 0.3
 HOST_JITTER_MS = 2.0
 """A host's time that differs by less is the scheduler's doing."""
 
+HOST_LOADING_MS = 2 * HOST_JITTER_MS
+"""What a healthy job with no GPU may wait for data in each step."""
+
 STALL_MS = 500.0
 """Steps that take twice as long count once they have lost this much in all."""
 

@@ -102,7 +102,7 @@ def _loading(ledger: Ledger) -> Loss | None:
     """Find time lost to loaders. Busy workers set the pace even if tracing hides the wait."""
     excess = only(ledger.time, [Part.DATA_LOADING])
     stalls_ms = capped(total(ledger.net, [Part.DATA_LOADING])).mean(axis=1)
-    least_ms = 0 if ledger.on_gpu else 2 * limits.HOST_JITTER_MS
+    least_ms = 0 if ledger.on_gpu else limits.HOST_LOADING_MS
     least_ms = max(least_ms, limits.FLOOR * ledger.step_ms, 4 * ledger.sampling_error_ms)
     busy = ledger.loader_ms / ledger.step_ms
     if stalls_ms.max() < least_ms and busy.max() < 0.5:

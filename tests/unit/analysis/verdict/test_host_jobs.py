@@ -28,6 +28,18 @@ def test_the_smallest_loss_that_would_have_shown_does():
     assert verdict(summary) == [("backward", [1])]
 
 
+@pytest.mark.parametrize("backward_ms", [5, 20, 200])
+@pytest.mark.parametrize(("phase", "cause"), [("data", "data_loading"), ("compile", "compilation")])
+def test_the_smallest_shared_loss_that_would_have_shown_does(phase, cause, backward_ms):
+    def losing(lost_ms):
+        step = [(phase, lost_ms)] * bool(lost_ms) + [("forward", 5), ("backward", backward_ms)]
+        step += [("all_reduce", range(2)), ("optimizer", 1)]
+        return merge(digests(2, lambda *_: step, steps=12))
+
+    # The loss itself lengthens the step of which it must be a share.
+    assert verdict(losing(1.15 * losing(0).checked.shared_loss_ms)) == [(cause, [0, 1])]
+
+
 @pytest.mark.parametrize("culprits", [[0], [1, 3], [0, 1, 2]])
 @pytest.mark.parametrize("phase", ["python", "forward", "backward", "optimizer"])
 def test_any_minority_or_majority_is_found(phase, culprits):
