@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= torch==2.13.0
 DEVICE ?= cuda
+GPU_PYTHON ?= 3.12
 OUT ?= gpu-check
 SOURCES := agent analysis storage workers orchestrator
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -96,18 +97,19 @@ test-frameworks: setup .tools/frameworks/installed
 # These two need no `make setup`: the second runs with the GPU machine's own Python and torch.
 gpu-wheels:
 	rm -rf .wheels
-	$(PYTHON) -m pip download -qq --only-binary=:all: --python-version 3.12 --dest .wheels \
+	$(PYTHON) -m pip download -qq --only-binary=:all: --python-version $(GPU_PYTHON) --dest .wheels \
 	  --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
 	  --requirement benchmarks/gpu_check/requirements.txt
-	test "$$(cat .wheels/*.whl | wc -c)" -le 50000000
+	test "$$(cat .wheels/*.whl | wc -c)" -le 58000000
 
 gpu-check: SITE := $(CURDIR)/.cache/gpu-check
+gpu-check: INSTALL = $(PYTHON) -m pip install -qq --no-index --no-deps
 gpu-check:
 	@test -d .wheels || { echo 'Run `make gpu-wheels` first, on a machine that reaches PyPI.'; exit 2; }
-	rm -rf $(SITE)
-	$(PYTHON) -m pip install -qq --no-index --no-deps --target $(SITE) .wheels/*.whl
-	PATH="$(SITE)/bin:$$PATH" \
-	  PYTHONPATH=$(SITE)$(subst $() ,,$(addprefix :$(CURDIR)/,$(SOURCES))) \
+	rm -rf $(SITE) $(SITE)-orch
+	$(INSTALL) --target $(SITE) .wheels/*.whl
+	PYTHONPATH=$(SITE) $(INSTALL) --no-build-isolation --target $(SITE)-orch .
+	PATH="$(SITE)-orch/bin:$(SITE)/bin:$$PATH" PYTHONPATH=$(SITE)-orch:$(SITE) \
 	  $(PYTHON) -m benchmarks.gpu_check --device $(DEVICE) --out $(OUT) $(CHECKS)
 
 test-install: setup

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.figures import Figure, report
-from orch_agent.history.record import SAMPLE_GAP_NS, Reading, Record, Stack
+from orch_agent.history.record import SAMPLE_GAP_NS, Record, Stack
 from tests.support import simulated_run as sim
 
 JOB = Path(__file__).resolve().parent / "overhead" / "history_job.py"
@@ -56,6 +56,10 @@ def size(options: argparse.Namespace) -> Iterator[Figure]:
     )
 
 
+SERIES = """host_lead_ns cpu_ns core_wait_ns host_bytes loader_bytes gpu_bytes gpu_peak_bytes
+    gpu_reserved_bytes gpu_allocations allocator_retries compilations""".split()  # noqa: SIM905
+
+
 def deep_stacks(rng: random.Random) -> list[Stack]:
     """Return distinct stacks of a forward pass, which differ in all their inner frames."""
     frames = [(f"/job/models/part_{n % 100}.py", f"layer_{n}", 300 + n) for n in range(FUNCTIONS)]
@@ -84,8 +88,8 @@ def simulate(run: sim.SimulatedRun, steps: int) -> Iterator[None]:
         now_ns = end_ns
         if now_ns >= reading_ns:
             reading_ns = now_ns + 10**9
-            cpu_ns, sizes = now_ns - sim.START_NS, (n * 10**9 + step % 4096 for n in (2, 1, 70))
-            record.add_reading(Reading(step + 1, now_ns, cpu_ns, cpu_ns // 1000, *sizes, 0, 0))
+            values = {name: now_ns - sim.START_NS + at for at, name in enumerate(SERIES)}
+            record.add_reading({"step": step + 1, "time_ns": now_ns, **values})
         if step % check_every == 0 or step == steps:
             run.step, run.now_ns = step + 1, now_ns
             yield

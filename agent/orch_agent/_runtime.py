@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import os
 import sys
-import time
+from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -83,12 +83,12 @@ class named_range:
         capture = agent and agent.capture
         if capture and capture.state == "recording":
             capture.enter_range(self._name)
-            self._start_ns = time.perf_counter_ns()
+            self._start_ns = perf_counter_ns()
 
     def __exit__(self, *_: object) -> None:
         if self._start_ns is None:
             return
-        duration_ns, self._start_ns = time.perf_counter_ns() - self._start_ns, None
+        duration_ns, self._start_ns = perf_counter_ns() - self._start_ns, None
         capture = agent and agent.capture
         if capture:
             capture.exit_range(self._name, duration_ns)

@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import atexit
 import functools
-import math
-import os
-import socket
-import threading
-import time
 import weakref
-from collections import deque
 from typing import Any, Callable, Protocol
 
 from orch_agent import patches, threads, timing, torch_compat, torch_state
 from orch_agent.capture import Capture
-from orch_agent.cuda import Graphs
-from orch_agent.errors import Refused, describe, is_jobs, log, suppress_own
+from orch_agent.cuda import Gpu, Graphs
+from orch_agent.errors import Refused, is_jobs, log, suppress_own
 from orch_agent.farewell import Farewell
 from orch_agent.history import keeper
 from orch_agent.link.protocol import CapturePlan
 from orch_agent.link.server import Server
+from orch_agent.native import Socket, posix, thread, time
+from orch_agent.probes.base import Subject
+from orch_agent.probes.registry import Probes
 from orch_agent.profilers import exclusive, gloo
 from orch_agent.profilers.base import Rank
 from orch_agent.steps.forward import ForwardSteps
 from orch_agent.steps.optimizer import OptimizerSteps
 
+# Ranks that are given the agent one by one agree on their step numbers within this time.
+_INJECTION_S = 300
 _STEPS_KEPT_BEFORE = 256
 _MAX_STEP_WAIT_S = 1
 
@@ -45,16 +44,14 @@ class Agent:
 
     def __init__(
         self,
-        serve: Callable[[Agent, socket.socket], None],
+        serve: Callable[[Agent, Socket], None],
         make_toggle: Callable[[Agent], Toggle | None],
     ) -> None:
         self._serve = serve
         self.gc = timing.GcWatch()
         self.torch_problems: dict[str, str] = {}
         self._watches_torch = False
-        self._graphs = Graphs()
-        self._group_names: dict[Any, str] = {}
-        self._group_sequence: Any = None
+        self.graphs = Graphs()
         self._optimizer_steps: OptimizerSteps | None = None
         self._main_thread: threads.MainThreadCall | None = None
         # This can fail, so it comes before anything in the job is changed.
@@ -73,23 +70,21 @@ class Agent:
         self.step_source: str | None = None
         self.thread_id: int | None = None
         self.native_thread_id: int | None = None
-        self.boundaries: deque[timing.Boundary] = deque(maxlen=timing.MAX_BOUNDARIES)
+        self.probes = Probes(Subject(self._parameters, self.graphs))
         self.history: keeper.Keeper | None = None
-        self._reading_due_ns = math.inf
         self.capture: Capture | None = None
         self.signalled = False
         self.renumber_by = 0
         """To be added to the step count at the next step."""
         self.is_abandoned = False
         self.farewell = Farewell()
-        self._lock = threading.Lock()
+        self._lock = thread.allocate_lock()
         self._forward_steps: ForwardSteps | None = None
-        self._unnumbered_groups: set[str] = set()
         patches.in_child[self] = functools.partial(
             vars(self).update, step_source=None, capture=None
         )
         self._server = Server(lambda connection: self._serve(self, connection))
-        self._pid = os.getpid()
+        self._pid = posix.getpid()
 
     def watch_torch(self) -> None:
         """Hook into torch, for each feature whose private torch names were all found."""
@@ -101,17 +96,13 @@ class Agent:
         for feature, problem in self.torch_problems.items():
             log(f"{feature} are off, because {problem}.")
         if hasattr(torch.cuda, "CUDAGraph"):
-            self._graphs.watch(torch)
+            self.graphs.watch(torch)
         if "torch traces" not in self.torch_problems:
             self._main_thread = threads.MainThreadCall(self._check_budget, torch_compat.untraced)
             gloo.watch()
             exclusive.watch(self._give_way)
         if "automatic steps" not in self.torch_problems:
-            self._optimizer_steps = OptimizerSteps(self._graphs, lambda: self.on_step("optimizer"))
-        self._group_sequence = torch_compat.find("group_sequence")
-        # This is torch's own table, since a copy would keep destroyed groups alive.
-        names = torch_compat.find("group_names")
-        self._group_names = {} if names is None else names
+            self._optimizer_steps = OptimizerSteps(self.graphs, lambda: self.on_step("optimizer"))
 
     def watch_running_torch(self) -> None:
         """Hook into a torch that is in use, and find the profilers and graphs that it has made."""
@@ -125,26 +116,22 @@ class Agent:
                 if isinstance(found, profile):
                     exclusive.note_earlier(found)
                 else:
-                    self._graphs.latest = weakref.ref(found)
+                    self.graphs.latest, self.graphs.may_be_capturing = weakref.ref(found), True
+        self.probes.sequences.read_all_until_s = time.monotonic() + _INJECTION_S
 
     def on_step(self, source: str) -> None:
-        """Record the end of a step. With no capture, this must take only about a microsecond."""
+        """Record the end of a step. With no capture, this must take only microseconds."""
         try:
             if source != self.step_source and not self._adopt(source):
                 return
             if self.renumber_by:
                 self._renumber()
-            sequences = self.sequences() if self._group_names else {}
-            capture = self.capture
-            times = None if capture is None else capture.thread_times.read()
-            boundary = (self.step + 1, time.monotonic_ns(), sequences, times)
             self.step += 1
-            self.boundaries.append(boundary)
+            boundary = {"step": self.step, "time_ns": time.monotonic_ns()}
+            self.probes.at_boundary(boundary)
             if self.gc.unsorted:
                 self.gc.sort()
-            if boundary[1] >= self._reading_due_ns and self.history:
-                self._reading_due_ns = boundary[1] + keeper.READ_EVERY_NS
-                self.history.take_reading(self.step, boundary[1])
+            capture = self.capture
             if capture is not None:
                 capture.at_boundary(boundary)
                 if self.is_abandoned and capture.has_wound_down:
@@ -156,45 +143,47 @@ class Agent:
             if is_jobs(error):
                 raise
 
-    def arm(self, plan: CapturePlan, clock: timing.Clock) -> Capture | None:
+    def arm(
+        self, plan: CapturePlan, clock: timing.Clock, root: str | None = None
+    ) -> Capture | None:
         """Create a capture and return it, or None if it is too late for the plan's lead-in."""
         with self._lock:
             if self.capture is not None:
                 raise Refused("another capture is under way")
-            rank = Rank(self._parameters, self._graphs, self._check_budget, self._main_thread)
-            capture = Capture(plan, rank, clock)
+            rank = Rank(
+                gpu=self._find_gpu,
+                graphs=self.graphs,
+                clock=self.probes.clock,
+                usual_lead_ns=self._usual_lead_ns,
+                is_busy=self.probes.sequences.is_busy,
+                check_budget=self._check_budget,
+                check_on_main_thread=self._main_thread,
+            )
+            capture = Capture(plan, rank, clock, root)
             if plan.lead_in_step <= self.step:
                 capture.wind_down()
                 return None
-            capture.boundaries += timing.snapshot(self.boundaries)[-_STEPS_KEPT_BEFORE:]
+            capture.boundaries += timing.snapshot(self.probes.boundaries)[-_STEPS_KEPT_BEFORE:]
+            self.probes.set_in_session(True)
             self.is_abandoned, self.capture = False, capture
             if self.history:
                 self.history.capture_begins(plan.lead_in_step - 1)
             return capture
 
-    def export(self, capture: Capture, folder: str) -> dict[str, str]:
-        """Write each profiler's files, off the training thread, and return their paths by kind."""
-        files: dict[str, str] = {}
-        if capture.end_step is None:
-            return files
-        for name, profiler in list(capture.profilers.items()):
-            if name in capture.failures:
-                continue
+    def export(self, capture: Capture) -> dict[str, str]:
+        """Write an ended capture's files off the training thread, and return them by kind."""
+        if capture.end_step is not None:
             self._let_job_run()
-            try:
-                files.update(capture.paused("export", profiler.export, folder))
-            except Exception as error:
-                capture.failures[name] = describe(error)
-        return files
+        return capture.save()
 
     def free(self, capture: Capture) -> None:
-        self._let_job_run()
-        for profiler in list(capture.profilers.values()):
-            capture.paused("free", profiler.release)
+        if capture.end_step is not None:
+            self._let_job_run()
+        capture.free()
 
     def release(self, capture: Capture) -> None:
         """Detach a capture. One that still runs is first stopped by the training thread."""
-        capture.ask_to_end("its session ended")
+        capture.abandon()
         if self.capture is capture:
             self.is_abandoned = True
             if capture.has_wound_down:
@@ -207,8 +196,8 @@ class Agent:
         if self.step_source in (None, "forward"):
             torch_compat.require("automatic steps")
             if not torch_compat.has_optimizer():
-                self.boundaries.clear()
-                self._forward_steps = ForwardSteps(self._on_forward)
+                self.probes.restart([])
+                self._forward_steps = ForwardSteps(self._on_forward, self._on_compile)
 
     def stop_counting_forwards(self) -> None:
         """Remove the forward hook, unless a capture still needs the boundary at which it stops."""
@@ -223,22 +212,30 @@ class Agent:
         if self._forward_steps is None:
             self._forget_forwards()
 
+    def _on_compile(self) -> None:
+        """Take the forward hook off at once, and with it a capture that would see no more steps."""
+        if capture := self.capture:
+            capture.give_way("the job began to compile")
+            capture.wind_down()
+        if self._forward_steps:
+            self._forward_steps.remove()
+
     def _forget_forwards(self) -> None:
         """Reset the step count, which would otherwise stand still and look like a stall."""
         if self.step_source == "forward":
             self.step, self.step_source = 0, None
-            self.boundaries.clear()
+            self.probes.restart([])
 
     def _let_job_run(self) -> None:
         """Wait for the job to make a step: stopping, writing and freeing a trace hold the GIL."""
-        step, deadline_s = self.step, time.monotonic() + _MAX_STEP_WAIT_S
-        while self.step == step and time.monotonic() < deadline_s:
-            time.sleep(0.01)
+        step = self.step
+        threads.wait_until(lambda: self.step != step, _MAX_STEP_WAIT_S, 0.01)
 
     def _forget(self, capture: Capture) -> None:
         with self._lock:
             if self.capture is capture:
                 self.capture = None
+                self.probes.set_in_session(False)
                 if self.history:
                     self.history.capture_ended(self.step + 1)
         # The profilers refer back to the capture, and a trace must not wait for a full collection.
@@ -247,16 +244,17 @@ class Agent:
 
     def _adopt(self, source: str) -> bool:
         """Switch to `source` for steps and return True, unless a better source is in use."""
-        if self._pid != os.getpid():
+        if self._pid != posix.getpid():
             self._begin_in_this_process()
         order = (None, "forward", "optimizer", "manual")
         if order.index(source) < order.index(self.step_source):
             return False
         if self.capture is not None:
             self.capture.ask_to_end("the job began to mark its steps in another way")
-        self.boundaries.clear()
-        self.thread_id, self.native_thread_id = threading.get_ident(), threading.get_native_id()
+        self.probes.restart([])
+        self.thread_id, self.native_thread_id = thread.get_ident(), thread.get_native_id()
         self.step, self.step_source = 0, source
+        self.graphs.may_be_capturing = False
         # Forward passes are counted only during a session.
         if source != "forward" and keeper.is_wanted():
             self._begin_history()
@@ -266,31 +264,34 @@ class Agent:
         """Shift the steps so far, unless a capture counts on their numbers."""
         if self.capture is None:
             by, self.renumber_by = self.renumber_by, 0
-            shifted = [(one[0] + by, *one[1:]) for one in timing.snapshot(self.boundaries)]
+            rows = timing.snapshot(self.probes.boundaries)
+            for row in rows:
+                row["step"] += by
             self.step += by
-            self.boundaries = deque(shifted, maxlen=timing.MAX_BOUNDARIES)
+            self.probes.restart(rows)
             if self.history:
                 self._begin_history()
 
     def _begin_history(self) -> None:
         if self.history:
             self.history.stop()
-        self.history = keeper.Keeper(self.boundaries, self.gc, self._parameters)
-        self._reading_due_ns = 0
+        self.history = keeper.Keeper(self.probes, self.gc)
         self.history.start()
 
-    def sequences(self) -> dict[str, int]:
-        """Return how many operations the rank has issued in each process group."""
-        sequences = {}
-        for group, name in tuple(self._group_names.items()):
-            if name not in self._unnumbered_groups:
-                try:
-                    sequences[name] = self._group_sequence(group)
-                except Exception as error:
-                    if is_jobs(error):
-                        raise
-                    self._unnumbered_groups.add(name)
-        return sequences
+    def gpu(self) -> Gpu | None:
+        return self.probes.subject.gpu or self._find_gpu()
+
+    def _find_gpu(self) -> Gpu | None:
+        return Gpu.find(self._parameters)
+
+    def _usual_lead_ns(self) -> int | None:
+        if self.capture is None:
+            return None
+        rows = [
+            row for row in self.capture.boundaries if row["step"] <= self.capture.plan.lead_in_step
+        ]
+        leads_ns = sorted(self.probes.clock.lead_ns(row) for row in rows if "gpu_ns" in row)
+        return leads_ns[len(leads_ns) // 2] if leads_ns else None
 
     def _parameters(self) -> list[Any]:
         source = self._forward_steps or self._optimizer_steps
@@ -301,17 +302,18 @@ class Agent:
             if self.capture is not None:
                 self.capture.check_budget()
 
-    def _give_way(self) -> None:
-        if self.capture is not None:
-            self.capture.give_way()
+    def _give_way(self, to_kineto: bool) -> None:
+        if capture := self.capture:
+            capture.give_way("the job started its own profiler", to_kineto=to_kineto)
 
     def _at_exit(self) -> None:
         with suppress_own(Exception):
-            if self._pid == os.getpid():
+            if self._pid == posix.getpid():
                 self._server.unlink()
             if self.history:
                 self.history.stop()
             if self.capture is not None:
                 self.capture.end_now("the rank exited")
-            if self._pid == os.getpid() and self.farewell.followers:
+                self.capture.abandon()
+            if self._pid == posix.getpid() and self.farewell.followers:
                 self.farewell.say()

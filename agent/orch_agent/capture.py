@@ -8,35 +8,34 @@ state is set only once its transition is complete. An interrupted one is repeate
 from __future__ import annotations
 
 import sys
-import threading
-import time
 from collections import defaultdict
 from types import FrameType
 from typing import Any, Callable
 
-from orch_agent import torch_state
+from orch_agent import files, threads, torch_state
 from orch_agent.errors import Refused, describe, is_jobs, suppress_own
 from orch_agent.link.protocol import CapturePlan
+from orch_agent.native import thread, time
+from orch_agent.probes.base import Row
 from orch_agent.profilers.base import Profiler, Rank
-from orch_agent.timing import Boundary, Clock, Pause, ThreadTimes
+from orch_agent.timing import Clock, Pause
 
 MAX_STEPS = 10_000
 _STEPS_KEPT_AFTER = 16
 _MAX_RANGE_NAMES = 1024
-_GIVE_WAY_TIMEOUT_S = 30
 _POLL_S = 0.005
 
 
 class Capture:
     """Starts and stops profilers on the training thread. Other threads may only ask it to end."""
 
-    def __init__(self, plan: CapturePlan, rank: Rank, clock: Clock) -> None:
+    def __init__(self, plan: CapturePlan, rank: Rank, clock: Clock, root: str | None) -> None:
+        """`root` is the folder in which to save, or None for a temporary one."""
         self.plan = plan
         self.state = "armed"
         self.has_wound_down = False
         """Whether it has ended and needs nothing more of the training thread."""
-        self.boundaries: list[Boundary] = []
-        self.thread_times = ThreadTimes()
+        self.boundaries: list[Row] = []
         self.lead_in_step: int | None = None
         self.first_step: int | None = None
         self.end_step: int | None = None
@@ -53,6 +52,10 @@ class Capture:
         self._deadline_s = time.monotonic() + plan.deadline_s
         self._opened_s = 0.0
         self._steps_after = 0
+        self._root, self._folder = root, ""
+        self._saved: dict[str, dict[str, str]] = {}
+        self._is_wanted = True
+        self._saving = thread.RLock()
         for name in plan.profilers:
             self._attempt(name, lambda name=name: self._add_profiler(name, clock))
 
@@ -61,12 +64,9 @@ class Capture:
         self._end_asked = self._end_asked or (reason,)
 
     def wait_for_end(self, timeout_s: float) -> None:
-        # This polls, because an Event's lock stays taken if the job's exception interrupts `set()`.
-        deadline_s = time.monotonic() + timeout_s
-        while self.state != "ended" and time.monotonic() < deadline_s:
-            time.sleep(_POLL_S)
+        threads.wait_until(lambda: self.state == "ended", timeout_s, _POLL_S)
 
-    def at_boundary(self, boundary: Boundary) -> None:
+    def at_boundary(self, boundary: Row) -> None:
         if self.state != "ended" or self._steps_after < _STEPS_KEPT_AFTER:
             self._steps_after += self.state == "ended"
             self.boundaries.append(boundary)
@@ -74,11 +74,41 @@ class Capture:
             del self.boundaries[: -2 * MAX_STEPS]
             return
         if self.state != "ended":
-            self._advance(boundary[0])
+            self._rank.graphs.outside_capture(self._advance, boundary["step"])
         if self.state == "ended" and not self.has_wound_down:
-            self.wind_down()
+            self._rank.graphs.outside_capture(self.wind_down)
+
+    def save(self) -> dict[str, str]:
+        """Write the profilers' files, unless that is done, and return their paths by kind."""
+
+        def export(name: str) -> None:
+            self._folder = self._folder or files.make_scratch(self._root or files.scratch_root())
+            self._saved[name] = self.paused("export", self.profilers[name].export, self._folder)
+
+        with self._saving:
+            if self.state == "ended" and self.end_step is not None and self._is_wanted:
+                for name in self.profilers.keys() - self.failures.keys() - self._saved.keys():
+                    self._attempt(name, lambda name=name: export(name))
+        return {kind: path for saved in self._saved.values() for kind, path in saved.items()}
+
+    def free(self) -> None:
+        """Free what the profilers recorded, if they have stopped."""
+        with self._saving:
+            if self.state == "ended":
+                self.paused("free", lambda: self._each(lambda p: p.release(), failed_too=True))
+
+    def abandon(self) -> None:
+        """End the capture, and drop what it has recorded or saved."""
+        self.ask_to_end("its session ended")
+        with self._saving:
+            self._is_wanted = False
+            self.free()
+            if self._folder:
+                files.remove_scratch(self._folder)
 
     def wind_down(self) -> None:
+        if not self._is_wanted:
+            self._each(lambda profiler: profiler.release(), failed_too=True)
         self.has_wound_down = all(self._each(lambda p: p.wind_down(), failed_too=True))
 
     def check_budget(self) -> None:
@@ -86,27 +116,32 @@ class Capture:
         reasons = [p.over_budget for p in self.profilers.values() if p.over_budget]
         if not (reasons and self._on_own_thread() and torch_state.is_safe_point()):
             return
-        if _is_inside_capture(sys._getframe(1)):
-            return
+        if not _is_inside_capture(sys._getframe(1)):
+            self._rank.graphs.outside_capture(self._cut, reasons[0])
+
+    def _cut(self, budget: str) -> None:
         self.paused("stop", self._each, lambda profiler: profiler.cut())
         if self.first_step is None:
             return
-        if self.boundaries[-1][0] > self.first_step:
-            self.end_now(f"a step went over {reasons[0]}", may_defer=True)
+        if self.boundaries[-1]["step"] > self.first_step:
+            self.end_now(f"a step went over {budget}", may_defer=True)
         else:
             # The other samplers still get one whole step.
-            self.ask_to_end(f"one step is over {reasons[0]}, so only its start was traced")
+            self.ask_to_end(f"one step is over {budget}, so only its start was traced")
 
-    def give_way(self) -> None:
-        """Stop, because the job is about to start its own profiler."""
-        reason = "the job started its own profiler"
+    def give_way(self, reason: str, *, to_kineto: bool = False) -> None:
+        """Stop at once and save, since a trace loses its GPU times when a later one stops."""
         if self._thread is None:
             return
         if self._on_own_thread():
             self.end_now(reason)
         else:
             self.ask_to_end(reason)
-            self.wait_for_end(_GIVE_WAY_TIMEOUT_S)
+            self.wait_for_end(self.plan.max_pause_s)
+        if self.state != "ended" and to_kineto:
+            self._each(lambda profiler: profiler.overtake(), failed_too=True)
+        self.save()
+        self.free()
         self._each(lambda profiler: profiler.give_way(), failed_too=True)
 
     def end_now(self, reason: str | None, *, may_defer: bool = False) -> None:
@@ -141,7 +176,7 @@ class Capture:
             self.pauses.append((start_ns, time.monotonic_ns() - start_ns, what))
 
     def _on_own_thread(self) -> bool:
-        return self._thread in (None, threading.get_ident())
+        return self._thread in (None, thread.get_ident())
 
     def _advance(self, step: int) -> None:
         ending = (self.ended_early,) if self._is_closed else self._ending(step)
@@ -183,10 +218,10 @@ class Capture:
         return self._end_asked
 
     def _lead_in(self, step: int) -> None:
-        self._thread, self.lead_in_step = threading.get_ident(), self.lead_in_step or step
+        self._thread, self.lead_in_step = thread.get_ident(), self.lead_in_step or step
         with suppress_own(Exception):
             gpu = self._rank.gpu()
-            self.gpu_uuids = gpu.uuids() if gpu else []
+            self.gpu_uuids = gpu.uuids if gpu else []
         self._each(lambda profiler: profiler.lead_in())
         self.state = "lead_in"
 
@@ -199,7 +234,7 @@ class Capture:
         """End the window at the last finished step. If none has finished, there is no window."""
         if self._is_closed:
             return
-        last_step = self.boundaries[-1][0] if self.boundaries else 0
+        last_step = self.boundaries[-1]["step"] if self.boundaries else 0
         if self.first_step is not None and last_step > self.first_step:
             self.end_step = last_step
         else:
@@ -226,7 +261,7 @@ class Capture:
 
             self.profilers[name] = TorchTrace(self.plan, self._rank, clock)
         else:
-            raise Refused("the job's agent is too old for this profiler: restart the job")
+            raise Refused("the agent has no such profiler")
 
     def _each(self, action: Callable[[Profiler], Any], *, failed_too: bool = False) -> list[Any]:
         """Apply `action` to every profiler that has not failed, and return their answers."""

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import base64
-import json
-import os
-import platform
-import socket
-import threading
-import time
+import sys
+from binascii import b2a_base64
+from os import environ
 
-from orch_agent import stacks, timing, torch_compat, torch_state
+from orch_agent import cuda, files, stacks, threads, timing, torch_compat, torch_state
 from orch_agent.agent import Agent
 from orch_agent.capture import Capture
 from orch_agent.errors import Refused, describe
 from orch_agent.link import protocol
 from orch_agent.link.protocol import CapturePlan, Message
-from orch_agent.profilers.base import scratch_folder
+from orch_agent.native import Socket, posix, time
 from orch_agent.timing import Clock
 
 # A worker asks for progress several times a second, so this much silence means that it is gone.
@@ -37,7 +33,7 @@ _RECENT_BOUNDARIES = 32
 _PULSE_BOUNDARIES, _PULSE_FRAMES, _LONGEST_PULSE_S = 8, 128, 5
 
 
-def serve(agent: Agent, connection: socket.socket) -> None:
+def serve(agent: Agent, connection: Socket) -> None:
     """Answer a worker's requests until the connection closes or falls silent."""
     Conversation(agent, connection).run()
 
@@ -48,7 +44,7 @@ class Conversation:
     A capture lasts only as long as the connection that armed it.
     """
 
-    def __init__(self, agent: Agent, connection: socket.socket) -> None:
+    def __init__(self, agent: Agent, connection: Socket) -> None:
         self._agent = agent
         self._connection = connection
         self._capture: Capture | None = None
@@ -75,11 +71,10 @@ class Conversation:
 
     def _answer(self, raw: bytes) -> Message:
         try:
-            request = json.loads(raw)
-            handler = getattr(self, f"op_{request['op']}", None)
-            if handler is None or request.get("protocol", 1) > protocol.VERSION:
-                raise Refused("the job's agent is too old for this request: restart the job")
-            reply: Message = handler(request)
+            request = protocol.decode(raw)
+            if request.get("protocol") != protocol.VERSION:
+                raise Refused("the job's agent is from another release of orch")
+            reply: Message = getattr(self, f"op_{request['op']}")(request)
         except Exception as error:
             return {"error": describe(error)}
         return reply
@@ -98,9 +93,7 @@ class Conversation:
         return {}
 
     def op_arm(self, request: Message) -> Message:
-        known = request["plan"].keys() & CapturePlan._fields
-        plan = CapturePlan(**{key: request["plan"][key] for key in known})
-        self._capture = self._agent.arm(plan, self._clock)
+        self._capture = self._agent.arm(CapturePlan(**request["plan"]), self._clock)
         return {"late": self._capture is None}
 
     def op_progress(self, request: Message) -> Message:
@@ -115,15 +108,12 @@ class Conversation:
     def op_collect(self, request: Message) -> Message:
         """Send the files' kinds and sizes, then their bytes, and reply with the progress."""
         capture = self._armed()
-        with scratch_folder() as folder:
-            files = self._agent.export(capture, folder) if capture.state == "ended" else {}
-            sizes = {kind: os.path.getsize(path) for kind, path in files.items()}
-            self._send({"files": sizes})
-            for path in files.values():
-                with open(path, "rb") as file:
-                    self._connection.sendfile(file)
-        if files:
-            self._agent.free(capture)
+        paths = self._agent.export(capture)
+        self._send({"files": {kind: posix.stat(path).st_size for kind, path in paths.items()}})
+        for path in paths.values():
+            for block in files.blocks(path):
+                self._connection.sendall(block)
+        self._agent.free(capture)
         return _progress(self._agent, capture)
 
     def op_record(self, request: Message) -> Message:
@@ -131,13 +121,13 @@ class Conversation:
 
     def op_history(self, request: Message) -> Message:
         if self._agent.history is None:
-            raise Refused("the agent keeps no history")
+            return {"time_ns": Clock().now_ns()}
         return self._agent.history.to_json(Clock(), with_stacks=request.get("stacks", True))
 
     def op_pulse(self, request: Message) -> Message:
         """Reply after `wait_s`, or as soon as Python begins to exit."""
         self._agent.farewell.follow(self)
-        self._agent.farewell.has_begun.wait(min(float(request["wait_s"]), _LONGEST_PULSE_S))
+        self._agent.farewell.wait(min(float(request["wait_s"]), _LONGEST_PULSE_S))
         return _pulse(self._agent, Clock())
 
     def op_stacks(self, request: Message) -> Message:
@@ -155,11 +145,20 @@ class Conversation:
         return {}
 
     def op_flight_recorder(self, request: Message) -> Message:
-        """Dump the flight recorders, unless collectives run, when a dump reads freed memory."""
-        before = self._agent.sequences()
+        """Dump the flight recorders, unless collectives run or a CUDA graph is being captured.
+
+        Beside collectives a dump reads freed memory. It also queries CUDA events from this thread.
+        """
+
+        def dump() -> list[bytes]:
+            with cuda.selected(self._agent.gpu()):
+                return torch_compat.flight_recorders()
+
+        sequences = self._agent.probes.sequences
+        before = sequences.read_all()
         time.sleep(_QUIET_S)
-        dumps = torch_compat.flight_recorders() if self._agent.sequences() == before else []
-        return {"dumps": [base64.b64encode(raw).decode() for raw in dumps]}
+        dumps = self._agent.graphs.outside_capture(dump) if sequences.read_all() == before else []
+        return {"dumps": [b2a_base64(raw, newline=False).decode() for raw in dumps or ()]}
 
     def _armed(self) -> Capture:
         if self._capture is None:
@@ -168,31 +167,33 @@ class Conversation:
 
 
 def _status(agent: Agent, clock: Clock) -> Message:
-    recent = timing.snapshot(agent.boundaries)[-_RECENT_BOUNDARIES:]
+    recent = agent.probes.latest(_RECENT_BOUNDARIES)
     return {
-        "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "environment": {name: environ[name] for name in _VARIABLES if name in environ},
         "time_ns": clock.now_ns(),
         "step": agent.step,
         "step_source": agent.step_source,
         "thread_id": agent.thread_id,
         "native_thread_id": agent.native_thread_id,
-        "boundaries": [timing.boundary_json(boundary, clock) for boundary in recent],
+        "boundaries": [agent.probes.to_json(boundary, clock) for boundary in recent],
         "busy": agent.capture is not None and not agent.is_abandoned,
         "winding_down": agent.capture is not None and agent.is_abandoned,
         "torch_version": torch_state.version(),
         "torch_problems": agent.torch_problems,
+        "on_gpu": agent.probes.subject.gpu is not None,
+        "allocations_per_step": agent.probes.per_step("gpu_allocations"),
         **torch_state.distributed(),
     }
 
 
 def _pulse(agent: Agent, clock: Clock) -> Message:
-    recent = timing.snapshot(agent.boundaries)[-_PULSE_BOUNDARIES:]
-    thread_id = agent.thread_id or threading.main_thread().ident or 0
-    is_exiting = agent.farewell.has_begun.is_set()
+    recent = agent.probes.latest(_PULSE_BOUNDARIES)
+    thread_id = agent.thread_id or next(iter(threads.of_job()), 0)
+    is_exiting = agent.farewell.has_begun
     return {
         "time_ns": clock.now_ns(),
         "step": agent.step,
-        "boundaries": [timing.boundary_json(boundary, clock) for boundary in recent],
+        "boundaries": [agent.probes.to_json(boundary, clock) for boundary in recent],
         "frames": [] if is_exiting else stacks.stack_of(thread_id)[-_PULSE_FRAMES:],
         **(agent.history.memory() if agent.history else {}),
         "is_exiting": is_exiting,
@@ -214,8 +215,8 @@ def _progress(agent: Agent, capture: Capture) -> Message:
 def _record(agent: Agent, capture: Capture | None, clock: Clock) -> Message:
     """Return the steps and pauses around a capture, or the recent ones where there was none."""
     offset = capture.plan.step_offset if capture else 0
-    boundaries = list(capture.boundaries) if capture else timing.snapshot(agent.boundaries)
-    since_ns = boundaries[0][1] if boundaries else 0
+    boundaries = list(capture.boundaries) if capture else timing.snapshot(agent.probes.boundaries)
+    since_ns = boundaries[0]["time_ns"] if boundaries else 0
     gc_pauses = [pause for pause in agent.gc.pauses() if pause[0] >= since_ns]
     own_pauses = list(capture.pauses) if capture else []
     steps = {
@@ -223,12 +224,12 @@ def _record(agent: Agent, capture: Capture | None, clock: Clock) -> Message:
     }
     timings = dict(capture.range_timings) if capture else {}
     return {
-        "python_version": platform.python_version(),
+        "python_version": sys.version.split()[0],
         "torch_version": torch_state.version(),
         "step_source": agent.step_source,
         "thread_id": agent.thread_id,
         "groups": torch_state.distributed().get("groups", {}),
-        "boundaries": [timing.boundary_json(boundary, clock, offset) for boundary in boundaries],
+        "boundaries": [agent.probes.to_json(boundary, clock, offset) for boundary in boundaries],
         **{name: None if step is None else step + offset for name, step in steps.items()},
         "gc_pauses": [timing.pause_json(pause, clock) for pause in gc_pauses],
         "own_pauses": [timing.pause_json(pause, clock) for pause in own_pauses],
@@ -236,6 +237,7 @@ def _record(agent: Agent, capture: Capture | None, clock: Clock) -> Message:
             {"name": name, "count": count, "total_ns": total_ns}
             for name, (count, total_ns) in timings.items()
         ],
+        "on_gpu": agent.probes.subject.gpu is not None,
         "setup": torch_state.setup(),
         "ended_early": capture.ended_early if capture else None,
     }

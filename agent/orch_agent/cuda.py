@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
 import weakref
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any, Callable
 
-from orch_agent import torch_state
+from orch_agent import threads, torch_state
+from orch_agent.errors import suppress_own
+from orch_agent.native import time
 from orch_agent.patches import WeakMap, observed
 
 _POLL_S = 0.001
+# A call of the agent's takes microseconds, and a dump of the flight recorder under a second.
+_CALLERS_TIMEOUT_S = 10
 
 
 def version() -> tuple[int, ...] | None:
@@ -27,43 +30,49 @@ class Gpu:
     it would make a context of about 1 GB there, for each rank.
     """
 
-    def __init__(self, parameters: Iterable[Any]) -> None:
-        self._cuda = cuda = torch_state.loaded().cuda
-        indices = [p.device.index for p in parameters if p.device.type == "cuda"]
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self._cuda = torch_state.loaded().cuda
+        properties = self._cuda.get_device_properties(index)
+        self.total_bytes: int = properties.total_memory
+        self.uuids = [f"GPU-{properties.uuid}"] if hasattr(properties, "uuid") else []
+
+    @classmethod
+    def find(cls, parameters: Callable[[], Iterable[Any]]) -> Gpu | None:
+        """Return the GPU of the parameters, or else the one with most memory reserved, if any."""
+        if not torch_state.uses_cuda():
+            return None
+        for parameter in parameters():
+            if parameter.device.type == "cuda":
+                return cls(parameter.device.index)
         # An offloaded optimizer has its parameters on the host.
-        candidates = [cuda.current_device(), *range(cuda.device_count())]
-        self._index = indices[0] if indices else max(candidates, key=cuda.memory_reserved)
+        cuda = torch_state.loaded().cuda
+        index = max(range(cuda.device_count()), key=cuda.memory_reserved, default=None)
+        return cls(index) if index is not None and cuda.memory_reserved(index) else None
 
-    def uuids(self) -> list[str]:
-        uuid = getattr(self._cuda.get_device_properties(self._index), "uuid", None)
-        return [] if uuid is None else [f"GPU-{uuid}"]
+    def counters(self) -> dict[str, int]:
+        """Return the allocator's counters, if it keeps any. This makes no CUDA call."""
+        with suppress_own(Exception):
+            stats = self._cuda.memory_stats_as_nested_dict(self.index)
+            return {
+                "gpu_bytes": stats["allocated_bytes"]["all"]["current"],
+                "gpu_peak_bytes": stats["allocated_bytes"]["all"]["peak"],
+                "gpu_reserved_bytes": stats["reserved_bytes"]["all"]["current"],
+                "gpu_allocations": stats["allocation"]["all"]["allocated"],
+                "allocator_retries": stats["num_alloc_retries"],
+            }
+        return {}
 
-    def memory(self) -> tuple[int, int, int]:
-        """Return the bytes in tensors, the GPU's size, and the allocator's retries.
-
-        torch has these at hand, so nothing here calls CUDA or waits for the GPU.
-        """
-        stats = self._cuda.memory_stats_as_nested_dict(self._index)
-        total_bytes = self._cuda.get_device_properties(self._index).total_memory
-        return stats["allocated_bytes"]["all"]["current"], total_bytes, stats["num_alloc_retries"]
-
-    def wait(self, timeout_s: float) -> None:
-        """Wait for the work on the current stream, so that the last step's kernels are recorded.
-
-        `synchronize()` would also wait for other streams. A receive that is posted on one of them
-        may need a send that the job has yet to make.
-        """
-        stream, deadline_s = self._cuda.current_stream(self._index), time.monotonic() + timeout_s
-        while not stream.query() and time.monotonic() < deadline_s:
-            time.sleep(_POLL_S)
+    def stream(self) -> Any:
+        return self._cuda.current_stream(self.index)
 
     def selected(self) -> Any:
-        return self._cuda.device(self._index)
+        return self._cuda.device(self.index)
 
 
 def selected(gpu: Gpu | None) -> Any:
     """Return a context in which the rank's GPU, if it has one, is the current device."""
-    return gpu.selected() if gpu else contextlib.nullcontext()
+    return gpu.selected() if gpu else nullcontext()
 
 
 class Graphs:
@@ -72,24 +81,57 @@ class Graphs:
     def __init__(self) -> None:
         self.replays = 0
         self.latest: weakref.ref[Any] | None = None
-        """The graph whose capture began last, or None if the job has captured none."""
+        """The graph whose capture began last, or None if none has been seen."""
+        self.may_have_missed = False
+        """CUDA was in use before the agent was loaded, or native code has launched a graph."""
+        self.may_be_capturing = False
+        """A graph that is older than the agent may be in mid-capture."""
+        self.capture_not_before_s = 0.0
         self.on_optimizer: Callable[[Any], None] = lambda optimizer: None
         """Called whenever a replay has repeated an optimizer's step."""
         self._with_optimizer = WeakMap()
+        self._capturing = WeakMap()
+        self._callers: set[object] = set()
+
+    @property
+    def may_exist(self) -> bool:
+        return self.latest is not None or self.replays > 0 or self.may_have_missed
 
     def watch(self, torch: Any) -> None:
-        def began(graph: Any) -> None:
+        def begins(graph: Any) -> None:
             self.latest = weakref.ref(graph)
             self._with_optimizer.pop(graph)
+            self._capturing.add(graph)
+            threads.wait_until(lambda: not self._callers, _CALLERS_TIMEOUT_S, _POLL_S)
+            time.sleep(max(self.capture_not_before_s - time.monotonic(), 0))
 
         def replayed(graph: Any) -> None:
             self.replays += 1
             if optimizer := self._with_optimizer.get(graph):
                 self.on_optimizer(optimizer())
 
+        self.may_have_missed = torch_state.uses_cuda()
         cls = torch.cuda.CUDAGraph
-        cls.capture_begin = observed(cls.capture_begin, before=began)
+        cls.capture_begin = observed(cls.capture_begin, before=begins)
+        cls.capture_end = observed(cls.capture_end, after=self._capturing.pop)
         cls.replay = observed(cls.replay, after=replayed)
+
+    def outside_capture(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Return what `action` does, or None if any thread is capturing a graph.
+
+        Querying an event or a stream spoils another thread's capture. So one that is about to begin
+        waits for `action`.
+        """
+        caller = object()
+        try:
+            self._callers.add(caller)
+            return (
+                None
+                if self.latest and (self._capturing or self.may_be_capturing)
+                else action(*args)
+            )
+        finally:
+            self._callers.discard(caller)
 
     def is_capturing(self, optimizer: Any) -> bool:
         """Return whether the optimizer's step went into a graph, and if so remember which."""

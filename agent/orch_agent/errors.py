@@ -7,8 +7,8 @@ the agent's included. Code on a job's thread must therefore ask `is_jobs` about 
 from __future__ import annotations
 
 import opcode
-import signal
 import sys
+from signal import NSIG, getsignal
 from types import FrameType, TracebackType
 
 _RAISE = opcode.opmap["RAISE_VARARGS"]
@@ -58,7 +58,7 @@ class suppress_own:
 
 
 def _handler_codes() -> list[object]:
-    handlers = map(signal.getsignal, range(1, signal.NSIG))
+    handlers = map(getsignal, range(1, NSIG))
     return [getattr(handler, "__code__", None) for handler in handlers]
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-import threading
-import time
-import traceback
+from traceback import walk_tb
 from typing import Any
+
+from orch_agent import threads
+from orch_agent.native import thread
 
 # The longest that the rank's exit is delayed. A worker needs some milliseconds.
 _MAX_DELAY_S = 0.25
@@ -16,7 +17,9 @@ _MAX_MESSAGE, _MAX_FRAMES = 500, 128
 class Farewell:
     def __init__(self) -> None:
         self.followers: set[object] = set()
-        self.has_begun = threading.Event()
+        self.has_begun = False
+        self._until_end = thread.allocate_lock()
+        self._until_end.acquire()
         self.exception: dict[str, Any] | None = None
         self._watches_child = False
 
@@ -28,24 +31,28 @@ class Farewell:
             self._watches_child = True
             util.Finalize(None, self.say, exitpriority=0)
 
+    def wait(self, timeout_s: float) -> None:
+        """Wait for that long, or until Python begins to exit."""
+        if self._until_end.acquire(timeout=timeout_s):
+            self._until_end.release()
+
     def say(self) -> None:
         """Wake the followers, and wait briefly for them to hang up. Call it as the process ends."""
-        if self.has_begun.is_set():
+        if self.has_begun:
             return
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
         if isinstance(error, SystemExit):
             error = error.__context__ if error.code else None
         self.exception = _described(error) if error else None
-        self.has_begun.set()
-        deadline_s = time.monotonic() + _MAX_DELAY_S
-        while self.followers and time.monotonic() < deadline_s:
-            time.sleep(0.002)
+        self.has_begun = True
+        self._until_end.release()
+        threads.wait_until(lambda: not self.followers, _MAX_DELAY_S, 0.002)
 
 
 def _described(error: BaseException) -> dict[str, Any]:
     frames = [
         (frame.f_code.co_filename, frame.f_code.co_name, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
+        for frame, line in walk_tb(error.__traceback__)
     ]
     return {
         "name": type(error).__name__,

@@ -5,17 +5,16 @@ A worker sends this file as a script, with a call of `start` and the agent's sou
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import os
 import sys
-import time
 from types import ModuleType
 from typing import Any
 
 _PACKAGE = "orch_agent"
-# The analysis tells the agent's frames from the job's by the package's name in their path.
-_FOLDER = f"/injected/{_PACKAGE}"
+# The analysis tells the agent's frames from the job's by the package's name in their path. Tools
+# such as coverage look for no source behind a name in angle brackets.
+_FOLDER = f"<injected>/{_PACKAGE}"
 _TIMEOUT_S = 10
 _MAX_ERROR = 300
 
@@ -25,30 +24,34 @@ def start(pid: int, answer_path: str, sources: dict[str, str]) -> None:
     # A child that was forked meanwhile has inherited the request.
     if os.getpid() == pid:
         # Not with `threading`, whose lock the interrupted code may hold.
-        _thread.start_new_thread(_load_and_answer, (answer_path, sources))
+        native: dict[str, Any] = {}
+        exec(compile(sources["native.py"], f"{_FOLDER}/native.py", "exec"), native)
+        native["thread"].start_new_thread(_load_and_answer, (answer_path, sources, native))
 
 
-def _load_and_answer(answer_path: str, sources: dict[str, str]) -> None:
+def _load_and_answer(answer_path: str, sources: dict[str, str], native: dict[str, Any]) -> None:
     import json
     import signal
 
+    posix, time, lock = native["posix"], native["time"], native["thread"].allocate_lock()
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     # A worker that has given up has removed the file.
     with contextlib.suppress(OSError):
-        answer = os.open(answer_path, os.O_WRONLY | os.O_NOFOLLOW)
-        with open(answer, "w") as file:
+        answer = posix.open(answer_path, os.O_WRONLY | os.O_NOFOLLOW)
+        with native["FileIO"](answer, "w") as file:
             error = None
             try:
                 # Two requests can arrive together, if the first one's worker was killed.
-                with vars(sys).setdefault(f"_orch_loading_{os.getpid()}", _thread.allocate_lock()):
+                with vars(sys).setdefault(f"_orch_loading_{posix.getpid()}", lock):
+                    _wait_for_torch(time)
                     _load(sources)
             except Exception as raised:
                 error = f"the agent did not start: {raised}"[:_MAX_ERROR]
-            json.dump({"cpu_s": time.thread_time(), "error": error}, file)
+            answered = {"cpu_s": time.thread_time(), "error": error}
+            file.write(json.JSONEncoder().encode(answered).encode())
 
 
 def _load(sources: dict[str, str]) -> None:
-    _wait_for_torch()
     # Where orch is installed, torch has imported a part of that version's agent, which is off.
     installed: Any = sys.modules.get(f"{_PACKAGE}._runtime")
     if installed and installed.agent:
@@ -62,7 +65,7 @@ def _load(sources: dict[str, str]) -> None:
         installed.agent = _runtime.agent
 
 
-def _wait_for_torch() -> None:
+def _wait_for_torch(time: Any) -> None:
     deadline_s = time.monotonic() + _TIMEOUT_S
     while getattr(sys.modules["torch"].__spec__, "_initializing", False):
         if time.monotonic() > deadline_s:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
+import sys
 import weakref
 from collections.abc import Iterator
 from itertools import repeat
@@ -12,6 +12,7 @@ from operator import methodcaller
 from typing import Any, Callable
 
 from orch_agent.errors import suppress_own
+from orch_agent.native import posix
 
 call = methodcaller("__call__")
 
@@ -26,8 +27,8 @@ the exception of any signal handler that happened to run inside it.
 def watch_forks() -> None:
     """Have every forked child run the values of `in_child` once."""
     batches = map(functools.partial(map, call), repeat(in_child.values()))
-    os.register_at_fork(after_in_child=functools.partial(next, map(list, batches)))
-    os.register_at_fork(after_in_child=in_child.clear)
+    posix.register_at_fork(after_in_child=functools.partial(next, map(list, batches)))
+    posix.register_at_fork(after_in_child=in_child.clear)
 
 
 class Patches:
@@ -48,6 +49,11 @@ class Patches:
         self.on_undo(functools.partial(hooks.pop, id(self), None))
         hooks[id(self)] = hook
 
+    def before_compile(self, action: Callable[[], None]) -> None:
+        """Have `action` called when the job calls `torch.compile`."""
+        torch: Any = sys.modules["torch"]
+        self.set(torch, "compile", observed(torch.compile, before=lambda _: action()))
+
     def on_undo(self, native: Callable[[], Any]) -> None:
         self._undos.append(native)
         in_child[native] = native
@@ -64,16 +70,17 @@ def observed(
     before: Callable[[Any], None] | None = None,
     after: Callable[[Any], None] | None = None,
 ) -> Callable[..., Any]:
-    """Wrap one of torch's methods, to call `before` and `after` with its `self`."""
+    """Wrap one of torch's functions, to call `before` and `after` with its first argument."""
 
     # The analysis takes frames of this name out of stack samples: their time is the job's.
     @functools.wraps(method)
-    def pass_through(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def pass_through(*args: Any, **kwargs: Any) -> Any:
+        self = args[0] if args else None
         if before is not None:
             with suppress_own(Exception):
                 before(self)
         try:
-            return method(self, *args, **kwargs)
+            return method(*args, **kwargs)
         finally:
             if after is not None:
                 with suppress_own(Exception):

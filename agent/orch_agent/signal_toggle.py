@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import os
-import shutil
 import signal
-import threading
-import time
 
 from orch_agent import threads, torch_state
 from orch_agent.agent import Agent
 from orch_agent.capture import Capture
-from orch_agent.errors import log
+from orch_agent.errors import log, suppress_own
 from orch_agent.link.protocol import CapturePlan
-from orch_agent.profilers.base import scratch_folder
+from orch_agent.native import posix, time
 from orch_agent.timing import Clock
 
 _LIMIT_S = 60
@@ -34,14 +31,15 @@ class SignalToggle:
         """Return a toggle, or None if none is wanted or the signal cannot be taken from the job."""
         folder = os.environ.get("ORCH_SIGNAL_DIR")
         is_free = signal.getsignal(signal.SIGUSR2) in (signal.SIG_DFL, signal.SIG_IGN)
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        return cls(agent, folder) if folder and is_free and on_main_thread else None
+        return cls(agent, folder) if folder and is_free and threads.is_main() else None
 
     def flip(self) -> None:
         if self._capture is not None and self._capture is self._agent.capture:
             self._capture.ask_to_end(None)
         elif self._agent.capture is None:
-            threads.start("-signal", self._trace)
+            with suppress_own(OSError):  # Saving then fails, and says why.
+                os.makedirs(self._folder, exist_ok=True)
+            threads.start("signal", self._trace)
         else:
             log("SIGUSR2 is ignored, as a session is recording this rank")
 
@@ -49,15 +47,14 @@ class SignalToggle:
         capture, ahead = None, 3
         while capture is None:
             plan = CapturePlan(first_step=self._agent.step + ahead, deadline_s=_LIMIT_S)
-            capture, ahead = self._agent.arm(plan, Clock()), 2 * ahead
+            capture, ahead = self._agent.arm(plan, Clock(), self._folder), 2 * ahead
         self._capture = capture
         log("tracing until the next SIGUSR2")
         capture.wait_for_end(float("inf"))
         try:
-            with scratch_folder() as folder:
-                trace = self._agent.export(capture, folder).get("trace")
-                reason = capture.failures.get("torch", "no whole step was recorded")
-                outcome = f"wrote {self._move(trace)}" if trace else f"no trace: {reason}"
+            trace = self._agent.export(capture).get("trace")
+            reason = capture.failures.get("torch", "no whole step was recorded")
+            outcome = f"wrote {self._move(trace)}" if trace else f"no trace: {reason}"
             self._agent.free(capture)
         except OSError as error:
             outcome = f"no trace: {error}"
@@ -67,8 +64,6 @@ class SignalToggle:
 
     def _move(self, trace: str) -> str:
         rank = torch_state.distributed().get("rank", os.environ.get("RANK", 0))
-        path = os.path.join(self._folder, f"rank-{rank}.{time.time_ns()}.pt.trace.json")
-        os.makedirs(self._folder, exist_ok=True)
-        shutil.move(trace, f"{path}.part")
-        os.rename(f"{path}.part", path)
+        path = f"{self._folder}/rank-{rank}.{time.time_ns()}.pt.trace.json"
+        posix.rename(trace, path)
         return path

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import random
 import sys
-import threading
-import time
 from functools import partial
 from itertools import accumulate, chain, repeat, takewhile
 from operator import attrgetter
+from random import Random
 from types import CodeType, FrameType
 from typing import Any, Callable
 
 from orch_agent import threads
+from orch_agent.native import time
 from orch_agent.patches import call
 from orch_agent.timing import Clock
 
@@ -41,7 +40,7 @@ def sample(duration_s: float, rate_hz: float, clock: Clock) -> dict[str, Any]:
     frames: dict[Frame, int] = {}
     samples = []
     # The job may have seeded the global generator, so leave that alone.
-    generator = random.Random()
+    generator = Random()
     end_ns = clock.now_ns() + min(duration_s, _MAX_BATCH_S) * 1e9
     while (now_ns := clock.now_ns()) < end_ns:
         # Random gaps keep the samples from locking onto the job's period.
@@ -73,12 +72,13 @@ def is_nested(code: CodeType) -> bool:
 
 
 def _stacks() -> list[tuple[int, str | None, list[Frame]]]:
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    return [
-        (ident, names.get(ident), stack[::-1])
-        for ident, stack in current_stacks().items()
-        if not names.get(ident, "").startswith(threads.OWN_PREFIX)
-    ]
+    names = {ident: thread.name for ident, thread in threads.of_job().items()}
+    return [(ident, names.get(ident), stack) for ident, stack in _jobs_stacks().items()]
+
+
+def _jobs_stacks() -> dict[int, list[Frame]]:
+    found = current_stacks().items()
+    return {ident: stack[::-1] for ident, stack in found if stack and not threads.is_own(stack[-1])}
 
 
 def stack_of(thread_id: int) -> list[Frame]:
@@ -91,8 +91,10 @@ def stack_of(thread_id: int) -> list[Frame]:
 
 def autograd_stack() -> list[Frame]:
     """Return what a thread that native code started runs, outermost first, as autograd's does."""
-    known = {t.ident for t in threading.enumerate() if type(t).__name__ != "_DummyThread"}
-    return next((s[::-1] for ident, s in current_stacks().items() if ident not in known), [])
+    known = {ident for ident, t in threads.of_job().items() if type(t).__name__ != "_DummyThread"}
+    unknown = (stack for ident, stack in _jobs_stacks().items() if ident not in known)
+    # Under gevent, `threading` does not know the training thread's id either.
+    return next((stack for stack in unknown if stack[0][1] != "<module>"), [])
 
 
 def current_stacks(wanted: list[int] | None = None) -> dict[int, list[Frame]]:

@@ -2,50 +2,78 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import os
-import signal
-import threading
-import time
+import sys
+from contextlib import suppress
+from signal import SIG_BLOCK, pthread_sigmask, valid_signals
 from typing import Any, Callable
 
-from orch_agent.errors import suppress_own
+from orch_agent import files
+from orch_agent.native import posix, thread, time
 
-OWN_PREFIX = "orch-agent"
 _ASK_AGAIN_S = 5
 
 
 def start(name: str, target: Callable[[], None]) -> None:
-    """Run `target` on a thread that takes none of the job's signals and never delays its exit."""
+    """Run `target` on a thread that takes none of the job's signals and never delays its exit.
 
-    def run() -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        with contextlib.suppress(Exception):
-            target()
+    `threading` does not know of it, so the job can neither list, count, join nor trace it.
+    """
+    thread.start_new_thread(_run, (name, target))
 
-    threading.Thread(target=run, name=OWN_PREFIX + name, daemon=True).start()
+
+def _run(name: str, target: Callable[[], None]) -> None:
+    pthread_sigmask(SIG_BLOCK, valid_signals())
+    with suppress(OSError):
+        files.write("/proc/thread-self/comm", f"orch-{name}".encode())
+    with suppress(Exception):
+        target()
+
+
+def is_own(outermost: tuple[str, str, int]) -> bool:
+    """Return whether a stack that begins with this frame is one of the agent's threads'."""
+    return outermost[:2] == (_run.__code__.co_filename, _run.__name__)
+
+
+def is_main() -> bool:
+    return thread.get_native_id() == posix.getpid()
+
+
+def of_job() -> dict[int, Any]:
+    """Return the job's `Thread` objects by id. It takes no lock, which gevent may have replaced."""
+    return dict(getattr(sys.modules.get("threading"), "_active", {}))
 
 
 def native_ids() -> set[int]:
-    return set(map(int, os.listdir("/proc/self/task")))
+    return set(map(int, posix.listdir("/proc/self/task")))
 
 
 def named(prefix: str) -> set[int]:
-    return {thread for thread in native_ids() if read(thread, "comm").startswith(prefix.encode())}
+    return {one for one in native_ids() if read(one, "comm").startswith(prefix.encode())}
 
 
-def read(thread: int, file: str) -> bytes:
+def read(native_id: int, file: str) -> bytes:
     """Return one of a thread's files in /proc, or nothing if it is not there."""
-    with suppress_own(OSError), open(f"/proc/self/task/{thread}/{file}", "rb", buffering=0) as raw:
-        return raw.read()
-    return b""
+    return files.read(f"/proc/self/task/{native_id}/{file}")
 
 
-def times_ns(thread: int) -> tuple[int, int] | None:
+def times_ns(native_id: int) -> tuple[int, int] | None:
     """Return a thread's CPU time and run-queue wait, where the kernel keeps them."""
-    fields = read(thread, "schedstat").split()
+    fields = read(native_id, "schedstat").split()
     return (int(fields[0]), int(fields[1])) if fields else None
+
+
+def wait_until(condition: Callable[[], object], timeout_s: float, poll_s: float) -> bool:
+    """Poll a condition, and return whether it came true.
+
+    An Event's lock would stay taken if an exception from the job interrupted `set()`.
+    """
+    deadline_s = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() >= deadline_s:
+            return False
+        time.sleep(poll_s)
+    return True
 
 
 class MainThreadCall:

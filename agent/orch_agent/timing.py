@@ -1,26 +1,20 @@
-"""Times steps, garbage collections and threads, on the monotonic clock."""
+"""Turns the monotonic clock into Unix time, and times garbage collections on it."""
 
 from __future__ import annotations
 
 import functools
 import gc
-import threading
-import time
 from collections import deque
 from itertools import repeat, takewhile
 from operator import itemgetter
-from typing import Any, Optional
+from typing import Any
 
-from orch_agent import threads
 from orch_agent.errors import suppress_own
+from orch_agent.native import time
 
-# The step that begins, when, each group's sequence number, and the training threads' CPU time
-# and run-queue wait. It is a plain tuple, because one is made at every step.
-Boundary = tuple[int, int, dict[str, int], Optional[tuple[int, int]]]
 # The start and the duration in ns, and the cause.
 Pause = tuple[int, int, str]
 
-MAX_BOUNDARIES = 1024
 _MAX_GC_PAUSES = 8192
 _MIN_GC_PAUSE_NS = 100_000
 _CLOCK_TOLERANCE_NS = 5_000_000
@@ -97,40 +91,6 @@ def snapshot(items: deque[Any]) -> list[Any]:
     while True:
         with suppress_own(RuntimeError):
             return list(items)
-
-
-class ThreadTimes:
-    """Reads the CPU time and run-queue wait of the threads that train.
-
-    On a GPU, backward() runs on one of autograd's threads while the training thread sleeps.
-    """
-
-    def __init__(self) -> None:
-        self._autograd: set[int] | None = None
-
-    def read(self) -> tuple[int, int] | None:
-        """Return both times in ns, if the kernel keeps them. Call it on the training thread."""
-        if self._autograd is None:
-            self._autograd = threads.named("pt_autograd_")
-        own = threads.times_ns(threading.get_native_id())
-        if own is None:
-            return None
-        others = [times for times in map(threads.times_ns, self._autograd) if times]
-        # The kernel's count for a running thread is a scheduler tick behind.
-        cpu_ns = time.thread_time_ns() + sum(cpu_ns for cpu_ns, _ in others)
-        return cpu_ns, own[1] + sum(wait_ns for _, wait_ns in others)
-
-
-def boundary_json(boundary: Boundary, clock: Clock, step_offset: int = 0) -> dict[str, Any]:
-    step, time_ns, sequences, times = boundary
-    cpu_ns, wait_ns = times or (None, None)
-    return {
-        "step": step + step_offset,
-        "time_ns": clock.unix_ns(time_ns),
-        "sequences": sequences,
-        "cpu_ns": cpu_ns,
-        "runqueue_wait_ns": wait_ns,
-    }
 
 
 def pause_json(pause: Pause, clock: Clock) -> dict[str, Any]:

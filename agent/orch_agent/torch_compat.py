@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import sys
+from os import RTLD_NOLOAD
 from typing import Any, Callable
 
 from orch_agent.errors import Refused, suppress_own
@@ -35,6 +35,8 @@ _PLACES = {
     "dynamo_disable": ["torch._dynamo:disable"],
     "dynamo_callback": ["torch._C._dynamo.eval_frame:get_eval_frame_callback"],
     "dynamo_counters": ["torch._dynamo.utils:counters"],
+    "dynamo_backends": ["torch._dynamo.eval_frame:cached_backends"],
+    "current_stream_id": ["torch._C:_cuda_getCurrentRawStream"],
     "jobs_prepare": [f"{_PROFILER}:profile._prepare_trace"],
     "profiler_config": [f"{_PROFILER}:profile.config"],
     "experimental_config": ["torch._C._profiler:_ExperimentalConfig"],
@@ -120,11 +122,13 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def has_compiled() -> bool:
-    """Return whether torch.compile has traced anything, or True if that cannot be told."""
+    """Return whether the job has called torch.compile, or True if that cannot be told."""
     if "torch._dynamo.eval_frame" not in sys.modules:
         return False
     counters = find("dynamo_counters")
-    return counters is None or bool(counters.get("frames") or counters.get("stats"))
+    if counters is None or counters.get("frames") or counters.get("stats"):
+        return True
+    return any(tuple((find("dynamo_backends") or {}).values()))
 
 
 def compilations() -> int | None:
@@ -155,6 +159,12 @@ def may_be_prepared(profile: Any) -> bool:
     # One that accumulates events is used again, and keeps its last results meanwhile.
     is_reused = getattr(profile, "acc_events", False)
     return bool(getattr(profile, "entered", False) and (is_reused or not has_stopped))
+
+
+def has_gpu_trace(profile: Any) -> bool:
+    """Return whether one of torch's profiler objects has stopped, and holds a trace of the GPU."""
+    on_gpu = getattr(profile, "use_device", None) == "cuda" or getattr(profile, "use_cuda", False)
+    return bool(on_gpu) and getattr(profile, "kineto_results", None) is not None
 
 
 def profiler_arguments(*, cuda: bool, lean: bool, **options: bool) -> tuple[Any, Any]:
@@ -196,10 +206,13 @@ def kineto_log_level() -> ctypes.c_int | None:
     return None
 
 
+def folder() -> str:
+    return (sys.modules["torch"].__file__ or "").rpartition("/")[0]
+
+
 def _library() -> Any:
-    folder = os.path.dirname(sys.modules["torch"].__file__ or "")
     with suppress_own(OSError):
-        return ctypes.PyDLL(f"{folder}/lib/libtorch_cpu.so", mode=os.RTLD_NOLOAD)
+        return ctypes.PyDLL(f"{folder()}/lib/libtorch_cpu.so", mode=RTLD_NOLOAD)
     return None
 
 

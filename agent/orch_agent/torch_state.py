@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 import sys
+from os import environ
 from typing import Any, Callable
 
 from orch_agent import torch_compat
@@ -36,7 +36,7 @@ def uses_cuda() -> bool:
 def setup() -> dict[str, str]:
     """Return the versions and settings that often explain a change in speed."""
     torch = loaded()
-    found = {name: os.environ.get(name, "unset")[:_MAX_SETTING] for name in _SETTINGS}
+    found = {name: environ.get(name, "unset")[:_MAX_SETTING] for name in _SETTINGS}
     readers: dict[str, Callable[[], Any]] = {
         "CUDA": lambda: torch.version.cuda or torch.version.hip,
         "NCCL": lambda: uses_cuda() and ".".join(map(str, torch.cuda.nccl.version())),
@@ -74,9 +74,11 @@ def c10d() -> Any:
     return module if is_initialized and is_initialized() else None
 
 
-def uses_gloo() -> bool:
-    configs = list(torch_compat.find("group_backends").values()) if c10d() else []
-    return any("gloo" in config for config in configs)
+def gloo_groups() -> list[str | None]:
+    """Return the names of the process groups that have gloo among their backends."""
+    configs = list(torch_compat.find("group_backends").items()) if c10d() else []
+    names = torch_compat.find("group_names") or {}
+    return [names.get(group) for group, config in configs if "gloo" in config]
 
 
 def distributed() -> dict[str, Any]:

@@ -84,6 +84,7 @@ def merge(
         nodes=list(job.nodes.values()),
         python_functions=guarded("Python functions", lambda: top_functions(stacks), []),
         modules=guarded("modules", lambda: breakdown.module_tree(blamed or digests), []),
+        gpu_busy_pct=breakdown.gpu_busy_pct(digests, own_ms),
         flops=guarded("FLOPs", lambda: breakdown.flops_of(digests, own_ms), None),
     )
     summary.warnings[:0] = failures

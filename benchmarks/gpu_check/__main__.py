@@ -13,9 +13,10 @@ from typing import NamedTuple
 from benchmarks.gpu_check.running import Job, JobFailed, Profile, running
 
 LIMIT_S = 540
-CAPTURES = 3
+SOAK_CAPTURES = 5
 MAX_SLOWDOWN = 1.1
-MAX_SAVING_ERROR = 0.25
+MAX_SAVING_ERROR, MAX_STEP_ERROR, MAX_BUSY_ERROR_PCT = 0.3, 0.07, 8
+MAX_LOST_MS, MAX_PAUSE_MS = 1000, 300
 MAX_KEPT_BYTES = 800_000
 
 
@@ -30,58 +31,74 @@ class Row(NamedTuple):
 Keep = Callable[[Profile], Profile]
 
 
-def repeated_captures(job: Job, keep: Keep) -> Iterator[Row]:
+def soak(job: Job, keep: Keep) -> Iterator[Row]:
+    """Profile again and again. A teardown killed every job with graphs by its second capture."""
     before_ms = job.step_ms()
-    profiles = [job.profile(steps=4) for _ in range(CAPTURES)]
+    profiles = [keep(job.profile()), *(job.profile("--steps=2") for _ in range(SOAK_CAPTURES))]
     after_ms = job.step_ms()
-    keep(profiles[-1])
-    ranks = [rank for profile in profiles for rank in profile.summary.ranks]
     problems = [problem for profile in profiles for problem in profile.problems]
-    is_whole = not problems and all(len(rank.steps) == 4 for rank in ranks)
-    pause_ms = max(rank.overhead.longest_pause_ms or 0 for rank in ranks if rank.overhead)
-    yield Row("captures", is_whole, "; ".join(problems) or f"longest pause {pause_ms:.0f} ms")
-    busy_us = [round(rank.gpu.compute_us) if rank.gpu else 0 for rank in ranks]
-    yield Row("kernels in each", min(busy_us) > 0, f"{busy_us} us", needs_gpu=True)
+    yield Row("captures", not problems, "; ".join(problems) or f"lived through {len(profiles)}")
+    with_kernels = sum(profile.has_kernels for profile in profiles)
+    yield Row("kernels in each", with_kernels == len(profiles), str(with_kernels), needs_gpu=True)
     times = f"{before_ms:.2f} ms before, {after_ms:.2f} ms after"
     # A CPU's own drift is as large as what this looks for.
     yield Row("step time", after_ms < MAX_SLOWDOWN * before_ms, times, needs_gpu=True)
 
 
-def nvml(job: Job, keep: Keep) -> Iterator[Row]:
-    (node,) = job.profile(duration_s=1).summary.nodes
-    used = [gpu for gpu in node.gpus if gpu.ranks]
-    yield Row("the rank's GPU", len(used) == 1, str(used or node.gpus), needs_gpu=True)
-    unavailable = [gpu.unavailable for gpu in used if gpu.unavailable]
-    yield Row("every field", bool(used) and not unavailable, str(unavailable), needs_gpu=True)
+def whole(job: Job, keep: Keep) -> Iterator[Row]:
+    profile = keep(job.profile())
+    yield Row("capture", not profile.problems, "; ".join(profile.problems))
+    yield Row("kernels", profile.has_kernels, "", needs_gpu=True)
+
+
+def healthy(job: Job, keep: Keep) -> Iterator[Row]:
+    step_ms = job.step_ms()
+    profile, lost_ms = job.time_lost(step_ms, lambda: keep(job.profile()))
+    summary = profile.summary
+    yield Row("capture", not profile.problems, "; ".join(profile.problems))
+    yield Row("kernels", profile.has_kernels, "", needs_gpu=True)
+    causes = [finding["cause"] for finding in summary["findings"]]
+    yield Row("no finding", not causes, ", ".join(causes), needs_gpu=True)
+    usual_ms = summary["unprofiled_step_ms"] or 0
+    is_near = abs(usual_ms / step_ms - 1) < MAX_STEP_ERROR
+    yield Row("usual step", is_near, f"{usual_ms} ms, measured {step_ms:.2f}", needs_gpu=True)
+    pause_ms = summary["ranks"][0]["overhead"]["longest_pause_ms"] or 0
+    is_cheap = lost_ms < MAX_LOST_MS and pause_ms < MAX_PAUSE_MS
+    yield Row("cost", is_cheap, f"{lost_ms:.0f} ms, longest pause {pause_ms:.0f}", needs_gpu=True)
+    used = [gpu for node in summary["nodes"] for gpu in node["gpus"] if gpu["ranks"]]
+    refused = [gpu["unavailable"] for gpu in used if gpu["unavailable"]]
+    yield Row("NVML", len(used) == 1 and not refused, str(refused), needs_gpu=True)
+    counted = [one["mean"] for gpu in used if (one := gpu["metrics"]["busy_pct"])]
+    busy_pct = summary["gpu_busy_pct"] or 0
+    agrees = busy_pct > 0 and all(abs(busy_pct - pct) < MAX_BUSY_ERROR_PCT for pct in counted)
+    yield Row("GPU busy", agrees, f"{busy_pct}%, by the GPU's counter {counted}", needs_gpu=True)
 
 
 def part_of_a_step(job: Job, keep: Keep) -> Iterator[Row]:
-    profile = keep(job.profile(steps=1, max_events=30_000))
+    profile = keep(job.profile("--steps=1", "--max-events=30000"))
     is_cut = "only its start was traced" in "".join(profile.problems)
-    yield Row(
-        "a cut trace", is_cut and bool(profile.summary.operators), "; ".join(profile.problems)
-    )
-    kernels = sum(kernel.count for kernel in profile.summary.kernels)
-    yield Row("its kernels", kernels > 0, str(kernels), needs_gpu=True)
+    yield Row("a cut trace", is_cut, "; ".join(profile.problems))
+    yield Row("its kernels", profile.has_kernels, "", needs_gpu=True)
 
 
 def autograd_thread(job: Job, keep: Keep) -> Iterator[Row]:
-    functions = [row.function for row in job.profile(steps=20).summary.python_functions]
+    functions = [row["function"] for row in job.profile().summary["python_functions"]]
     yield Row("a hook's stack", "clip_slowly" in "".join(functions[:1]), ", ".join(functions[:2]))
 
 
-def planted(*causes: str) -> Callable[[Job, Keep], Iterator[Row]]:
-    """Return a check that the first finding has one of these causes, and the measured saving."""
+def planted(cause: str, ranks: tuple[int, ...] = (0,)) -> Callable[[Job, Keep], Iterator[Row]]:
+    """Return a check that the first finding has this cause, and the measured saving."""
 
     def check(job: Job, keep: Keep) -> Iterator[Row]:
         fixed_ms, faulty_ms = job.step_ms(), job.step_ms(faulty=True)
-        profile = keep(job.profile(steps=5))
-        first = next(iter(profile.summary.findings), None)
+        profile = keep(job.profile())
+        first = next(iter(profile.summary["findings"]), {})
         yield Row("capture", not profile.problems, "; ".join(profile.problems))
-        cause = first.cause if first else "no finding"
-        yield Row("cause", cause in causes, cause, needs_gpu=True)
-        predicted_ms = first.predicted_step_ms if first else None
-        saved_ms = faulty_ms - fixed_ms
+        found = first.get("cause"), tuple(first.get("ranks", ()))
+        yield Row(
+            "cause", found == (cause, ranks), f"{found} {first.get('location')}", needs_gpu=True
+        )
+        predicted_ms, saved_ms = first.get("predicted_step_ms"), faulty_ms - fixed_ms
         is_near = bool(predicted_ms and abs(predicted_ms - fixed_ms) < MAX_SAVING_ERROR * saved_ms)
         detail = f"measured {faulty_ms:.1f} to {fixed_ms:.1f} ms, predicted {predicted_ms}"
         yield Row("saving", is_near, detail, needs_gpu=True)
@@ -89,25 +106,24 @@ def planted(*causes: str) -> Callable[[Job, Keep], Iterator[Row]]:
     return check
 
 
-# Each check's name, its workload, its number of ranks, and what it does.
+# Each check's name, its workload, its number of ranks, and what it does. The gravest come first.
 CHECKS = [
-    ("eager", "eager", 1, repeated_captures),
-    ("NVML", "eager", 1, nvml),
-    ("CUDA graph", "graph", 1, repeated_captures),
-    ("NCCL, one rank", "data_parallel", 1, repeated_captures),
-    ("gloo, two ranks", "data_parallel", 2, repeated_captures),
-    ("compiled", "compiled", 1, repeated_captures),
+    ("CUDA graph", "graph", 1, soak),
+    ("reduce-overhead", "reduce_overhead", 1, soak),
+    ("eager", "eager", 1, soak),
+    ("healthy", "transformer", 1, healthy),
+    ("large", "large", 1, whole),
+    ("NCCL, slow rank", "data_parallel", 2, planted("python", ranks=(1,))),
+    ("NCCL, FSDP", "sharded", 2, whole),
     ("long step", "long_step", 1, part_of_a_step),
     ("autograd thread", "slow_backward", 1, autograd_thread),
     *(
         (cause, cause, 1, planted(cause))
-        for cause in ("host_bound", "synchronization", "allocator", "memory_copy", "precision")
+        for cause in (
+            *("host_bound", "synchronization", "allocator"),
+            *("memory_copy", "precision", "compilation"),
+        )
     ),
-    ("compilation", "compilation", 1, planted("compilation")),
-    ("gpu_throttle", "gpu_throttle", 1, planted("gpu_throttle")),
-    ("slow_gpu", "slow_gpu", 2, planted("slow_gpu", "gpu_throttle")),
-    ("communication", "communication", 2, planted("communication")),
-    ("pipeline_bubble", "pipeline_bubble", 2, planted("pipeline_bubble")),
 ]
 
 

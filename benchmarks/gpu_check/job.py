@@ -1,7 +1,8 @@
 """The GPU check's jobs. Usage: job.py OUT WORKLOAD DEVICE
 
-A workload's fault is on while the file OUT/faulty exists. After each step, rank 0 appends the time
-and whether the fault was on to OUT/steps. On the CPU the same code runs at a much smaller size.
+A workload's fault is on while the file OUT/faulty exists. The host runs ahead of the GPU, and waits
+for it every few steps. Rank 0 then appends the time, the step and the fault's state to OUT/steps.
+The jobs know nothing of orch. On the CPU the same code runs at a much smaller size.
 """
 
 import itertools
@@ -16,12 +17,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-import orch_agent.auto  # noqa: F401
-
 OUT, DEVICE = Path(sys.argv[1]), torch.device(sys.argv[3])
 ON_GPU = DEVICE.type == "cuda"
 HALF = torch.bfloat16 if ON_GPU else torch.float32
 WIDE = 4096 if ON_GPU else 128
+
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+SYNC_EVERY = 4
 
 Step = Callable[[bool], torch.Tensor]
 
@@ -54,8 +56,38 @@ def eager(wrap: Callable[[nn.Module], Any] = lambda model: model) -> Step:
     return training(model, lambda _: run(batch))
 
 
-def compiled() -> Step:
-    return eager(torch.compile)
+def reduce_overhead() -> Step:
+    """Inductor replays each pass as a CUDA graph."""
+    return eager(lambda model: torch.compile(model, mode="reduce-overhead") if ON_GPU else model)
+
+
+def transformer(
+    wrap: Callable[[nn.Module], Any] = lambda model: model, depth: int = 8, parts: int = 1
+) -> Step:
+    """A healthy model, whose GPU sets the pace."""
+    width, length = (1024, 1024) if ON_GPU else (32, 8)
+    blocks = (
+        nn.TransformerEncoderLayer(width, 16, 4 * width, batch_first=True) for _ in range(depth)
+    )
+    model = nn.Sequential(*blocks).to(DEVICE)
+    run, batch = wrap(model), torch.randn(16 if ON_GPU else 2, length, width, device=DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+
+    def step(_: bool) -> torch.Tensor:
+        for part in batch.chunk(min(parts, len(batch))):
+            with torch.autocast(DEVICE.type, HALF, enabled=ON_GPU):
+                loss = run(part).float().square().mean()
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def large() -> Step:
+    """A deep model in four micro-batches, with about 90,000 events in a step."""
+    return transformer(depth=48 if ON_GPU else 4, parts=4)
 
 
 def graph() -> Step:
@@ -80,7 +112,26 @@ def graph() -> Step:
 
 
 def data_parallel() -> Step:
-    return eager(nn.parallel.DistributedDataParallel)
+    """The fault makes rank 1 late."""
+    step = transformer(nn.parallel.DistributedDataParallel, depth=2)
+
+    def read_from_slow_disk(faulty: bool) -> torch.Tensor:
+        if faulty and RANK == 1:
+            time.sleep(0.1)
+        return step(faulty)
+
+    return read_from_slow_disk
+
+
+def sharded() -> Step:
+    from torch.distributed.fsdp import fully_shard
+
+    def shard(model: nn.Module) -> nn.Module:
+        for module in (*model.children(), model):
+            fully_shard(module)
+        return model
+
+    return transformer(shard, depth=2)
 
 
 def long_step() -> Step:
@@ -172,88 +223,29 @@ def compilation() -> Step:
     return training(model, lambda faulty: run(str(next(constants)) if faulty else ""))
 
 
-def gpu_throttle(is_affected: bool = True) -> Step:
-    """Products of random numbers hit the power cap, and the same kernels on zeros do not."""
-    model, batch = layers(2 * WIDE, 4), rows(width=2 * WIDE)
-    idle, zeros = layers(2 * WIDE, 4), torch.zeros_like(batch)
-    for parameter in idle.parameters():
-        nn.init.zeros_(parameter)
-    both = nn.ModuleList([model, idle])
-    return training(both, lambda faulty: model(batch) if faulty and is_affected else idle(zeros), 0)
-
-
-def slow_gpu() -> Step:
-    return gpu_throttle(is_affected=dist.get_rank() == 1)
-
-
-def communication() -> Step:
-    """The fix sends the same number of messages, at a thousandth of the size."""
-    step, message = eager(), torch.ones(32 << 20 if ON_GPU else 8 << 20, device=DEVICE)
-
-    def exchange(faulty: bool) -> torch.Tensor:
-        dist.all_reduce(message if faulty else message[: len(message) // 1000], dist.ReduceOp.MAX)
-        return step(faulty)
-
-    return exchange
-
-
-class Paced(torch.autograd.Function):
-    """Takes a fixed time in each pass, so that two ranks on one GPU run as if they had one each."""
-
-    @staticmethod
-    def forward(context: Any, values: torch.Tensor) -> torch.Tensor:
-        return Paced.backward(context, values)
-
-    @staticmethod
-    def backward(context: Any, values: torch.Tensor) -> torch.Tensor:
-        if ON_GPU:
-            torch.cuda._sleep(len(values) * 2_000_000)
-        else:
-            time.sleep(len(values) / 1000)
-        return values.clone()
-
-
-def pipeline_bubble() -> Step:
-    """Two stages. The fix cuts the batch into eight."""
-    model, batch = layers(128, 1, torch.float32), rows(64, 128, torch.float32)
-    optimizer, is_first = torch.optim.SGD(model.parameters(), lr=0), dist.get_rank() == 0
-
-    def receive(like: torch.Tensor) -> torch.Tensor:
-        dist.recv(values := torch.empty(like.shape), int(is_first))
-        return values.to(DEVICE)
-
-    def step(faulty: bool) -> torch.Tensor:
-        passes = []
-        for part in batch.chunk(1 if faulty else 8):
-            inputs = part if is_first else receive(part).requires_grad_()
-            passes.append((inputs, output := Paced.apply(model(inputs))))
-            if is_first:
-                dist.send(output.detach().cpu(), 1)
-        for inputs, output in passes:
-            output.backward(receive(output) if is_first else torch.ones_like(output))
-            if not is_first:
-                dist.send(inputs.grad.cpu(), 0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return output.detach().mean()
-
-    return step
+def join_group() -> Any:
+    """Join the other ranks, and return a group for agreeing on the fault."""
+    # With a host id each, NCCL lets ranks share one GPU, over loopback.
+    os.environ.update(NCCL_HOSTID=f"host-{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    if ON_GPU:
+        torch.cuda.set_device(0)
+    dist.init_process_group("nccl" if ON_GPU else "gloo")
+    return dist.new_group(backend="gloo")
 
 
 def main() -> None:
-    rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    if world_size > 1 or sys.argv[2] == "data_parallel":
-        backend = "nccl" if ON_GPU and world_size == 1 else "gloo"
-        dist.init_process_group(backend, f"file://{OUT}/store", rank=rank, world_size=world_size)
+    side = join_group() if RANKS > 1 else None
     torch.manual_seed(0)
     step = globals()[sys.argv[2]]()
-    with (OUT / "steps" if rank == 0 else Path(os.devnull)).open("w", buffering=1) as log:
-        while True:
+    with (OUT / "steps" if RANK == 0 else Path(os.devnull)).open("w", buffering=1) as log:
+        for steps in itertools.count(SYNC_EVERY, SYNC_EVERY):
             faulty = torch.tensor([(OUT / "faulty").exists()], dtype=torch.uint8)
-            if world_size > 1:
-                dist.all_reduce(faulty, dist.ReduceOp.MAX)
-            assert step(bool(faulty)).isfinite().item()
-            print(time.monotonic(), int(faulty), file=log)
+            if side:
+                dist.all_reduce(faulty, dist.ReduceOp.MAX, side)
+            for _ in range(SYNC_EVERY):
+                loss = step(bool(faulty))
+            assert loss.isfinite().item()
+            print(time.monotonic(), steps, int(faulty), file=log)
 
 
 if __name__ == "__main__":

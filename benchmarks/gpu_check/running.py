@@ -1,30 +1,20 @@
-"""Starts one of the check's jobs, times it, and profiles it through a worker in this process."""
+"""Starts one of the check's jobs with `orch run`, times it, and runs `orch profile` on it."""
 
 import contextlib
+import json
 import os
+import secrets
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
-from orch.sessions.window import is_stepping, plan_window
-from orch_analysis.merge import merge
-from orch_analysis.reduce.metrics import reduce_node
-from orch_analysis.reduce.rank import reduce_rank
-from orch_analysis.schema.summary import Summary
-from orch_storage import layout
-from orch_workers.capture.node import NodeSession
-from orch_workers.capture.task import NodeTask
-from orch_workers.discovery import find_ranks
-from orch_workers.spec import SessionSpec
+import psutil
 
-_NODE = "gpu-check"
-_TIMEOUT_S = 120
-_TIMING_S, _FEWEST_TIMED_STEPS = 1, 4
+_TIMEOUT_S = 150
+_TIMING_S = 1.5
 
 
 class JobFailed(Exception):
@@ -32,68 +22,82 @@ class JobFailed(Exception):
 
 
 class Profile(NamedTuple):
-    summary: Summary
-    problems: list[str]
-    """The reason of each rank that is not `ok`."""
+    summary: dict[str, Any]
     folder: Path
+
+    @property
+    def problems(self) -> list[str]:
+        """Return the reason of each rank that is not `ok`."""
+        return [rank["reason"] for rank in self.summary["ranks"] if rank["status"] != "ok"]
+
+    @property
+    def has_kernels(self) -> bool:
+        return all(rank["gpu"] and rank["gpu"]["compute_us"] for rank in self.summary["ranks"])
+
+
+class Mark(NamedTuple):
+    """A moment at which the job had waited for its GPU."""
+
+    time_s: float
+    step: float
+    is_faulty: float
 
 
 class Job:
-    def __init__(self, folder: Path, ranks: list[subprocess.Popen[bytes]], end_s: float) -> None:
-        self._folder, self._ranks = folder, ranks
+    def __init__(
+        self, name: str, folder: Path, process: subprocess.Popen[bytes], end_s: float
+    ) -> None:
+        self._name, self._folder, self._process = name, folder, process
         self._end_s = min(end_s, time.monotonic() + _TIMEOUT_S)
 
     def step_ms(self, *, faulty: bool = False) -> float:
-        """Turn the fault on or off, and return the median step as the job itself times it."""
+        """Turn the fault on or off, and return the mean step as the job itself times it."""
         flag = self._folder / "faulty"
         flag.touch() if faulty else flag.unlink(missing_ok=True)
         since_s = time.monotonic()
 
-        def lengths_ms() -> list[float] | None:
-            text = (self._folder / "steps").read_text()
-            rows = [line.split() for line in text.split("\n")[:-1]]
-            ends_s = [float(t) for t, mode in rows if float(t) > since_s and int(mode) == faulty]
-            if len(ends_s) <= _FEWEST_TIMED_STEPS or ends_s[-1] - ends_s[0] < _TIMING_S:
+        def mean_ms() -> float | None:
+            marks = [m for m in self._marks() if m.time_s > since_s and m.is_faulty == faulty]
+            if not marks or (span_s := marks[-1].time_s - marks[0].time_s) < _TIMING_S:
                 return None
-            return [(end_s - start_s) * 1000 for start_s, end_s in pairwise(ends_s)]
+            return 1000 * span_s / (marks[-1].step - marks[0].step)
 
-        return median(self._wait_for(lengths_ms, "steps"))
+        return float(self._wait_for(mean_ms, "steps"))
 
-    def profile(self, **options: Any) -> Profile:
-        found = [process for rank in self._ranks for process in find_ranks(_NODE, rank.pid)]
-        spec, name = SessionSpec(job=_NODE, **options), layout.new_session_id()
-        task = NodeTask(
-            session_id=name,
-            store_url=str(self._folder),
-            prefix=name,
-            spec=spec,
-            ranks={process.rank or 0: process for process in found},
-        )
-        session = NodeSession(_NODE, self._folder / "spool", task)
+    def time_lost(self, step_ms: float, action: Callable[[], Profile]) -> tuple[Profile, float]:
+        """Return the action's result, and by how many ms the job fell behind its pace meanwhile."""
+        first, result = self._marks()[-1], action()
+        self.step_ms()
+        last = self._marks()[-1]
+        return result, 1000 * (last.time_s - first.time_s) - step_ms * (last.step - first.step)
 
-        def stepping() -> dict[int, Any] | None:
-            agents = session.agents(count_forwards=False)
-            return agents if all(a and is_stepping(a) for a in agents.values()) else None
-
+    def profile(self, *flags: str) -> Profile:
+        store = self._folder / "store"
+        command = ["orch", "profile", "--job", self._name, "--store", str(store), "--json", *flags]
         try:
-            self._wait_for(stepping, "the agents")
-            session.start_samplers()
-            window, _ = plan_window(spec, self._wait_for(stepping, "the agents"), margin_s=0.3)
-            if not session.arm(window):
-                raise JobFailed("the ranks could not be armed in time")
-            outcome = self._wait_for(lambda: session.progress().outcome, "the session")
-        finally:
-            session.cancel()
-        folder = self._folder / name
-        digests = [reduce_rank(path) for path in folder.glob("rank-*")]
-        summary = merge(digests, [reduce_node(path) for path in folder.glob("node-*")])
-        return Profile(summary, [rank.reason for rank in outcome.ranks if rank.reason], folder)
+            done = subprocess.run(
+                command, capture_output=True, text=True, timeout=self._end_s - time.monotonic()
+            )
+        except subprocess.TimeoutExpired:
+            raise JobFailed("time ran out while waiting for `orch profile`") from None
+        self._require_alive()
+        summary = json.loads(done.stdout or "{}")
+        if "ranks" not in summary:
+            raise JobFailed(f"`orch profile` failed: {done.stderr.strip()[-600:]}")
+        return Profile(summary, next(store.rglob(summary["session"]["id"])))
+
+    def _marks(self) -> list[Mark]:
+        lines = (self._folder / "steps").read_text().split("\n")[:-1]
+        return [Mark(*map(float, line.split())) for line in lines]
+
+    def _require_alive(self) -> None:
+        if self._process.poll() is not None:
+            log = (self._folder / "log").read_text(errors="replace").strip()
+            raise JobFailed(f"it ended with status {self._process.returncode}: {log[-600:]}")
 
     def _wait_for(self, condition: Callable[[], Any], what: str) -> Any:
         while not (value := condition()):
-            if statuses := [rank.returncode for rank in self._ranks if rank.poll() is not None]:
-                log = (self._folder / "log").read_text(errors="replace").strip()
-                raise JobFailed(f"a rank ended with status {statuses[0]}: {log[-600:]}")
+            self._require_alive()
             if time.monotonic() > self._end_s:
                 raise JobFailed(f"time ran out while waiting for {what}")
             time.sleep(0.1)
@@ -105,19 +109,24 @@ def running(folder: Path, workload: str, ranks: int, device: str, end_s: float) 
     """Yield the job once it has warmed up. No wait for it goes past the monotonic time `end_s`."""
     folder.mkdir()
     (folder / "steps").touch()
-    command = [sys.executable, Path(__file__).with_name("job.py"), folder, workload, device]
-    environment = os.environ | {"ORCH_JOB": _NODE, "WORLD_SIZE": str(ranks), "OMP_NUM_THREADS": "1"}
-    environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    name = f"gpu-check-{secrets.token_hex(4)}"
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    launcher = [*torchrun, f"--nproc-per-node={ranks}"] if ranks > 1 else []
+    script = [Path(__file__).with_name("job.py"), folder, workload, device]
     with (folder / "log").open("w") as log:
-        processes = [
-            subprocess.Popen(command, env=environment | {"RANK": str(rank)}, stdout=log, stderr=log)
-            for rank in range(ranks)
-        ]
+        process = subprocess.Popen(
+            ["orch", "run", "--job", name, "--", sys.executable, *launcher, *script],
+            env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+            stdout=log,
+            stderr=log,
+        )
     try:
-        job = Job(folder, processes, end_s)
+        job = Job(name, folder, process, end_s)
         job.step_ms()
         yield job
     finally:
-        for process in processes:
-            process.kill()
-            process.wait()
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+        process.kill()
+        process.wait()

@@ -7,10 +7,8 @@ Usage: history_job.py STEPS. It prints the history thread's time, the optimizer 
 import inspect
 import os
 import sys
-import threading
 import time
 from collections import Counter
-from pathlib import Path
 
 os.environ |= {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "ORCH_JOB": "history-cost"}
 os.environ.pop("ORCH_HISTORY", None)
@@ -21,7 +19,8 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
 
 import orch_agent
-from orch_agent.history.keeper import Keeper
+from orch_agent import threads
+from orch_agent.probes.registry import Probes
 
 STEP_S, WARM_UP_STEPS = 0.1, 20
 # Each level of modules is three frames, and each block gives the samples another stack.
@@ -52,8 +51,8 @@ def timed(name, function):
 
 
 def history_thread_ns():
-    (thread,) = (t for t in threading.enumerate() if t.name == "orch-agent-history")
-    return int(Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text().split()[0])
+    (thread,) = threads.named("orch-history")
+    return threads.times_ns(thread)[0]
 
 
 def train(steps):
@@ -68,7 +67,7 @@ def train(steps):
 orch_agent._autoload()
 assert hooks
 hooks.update({key: timed("hook", hook) for key, hook in hooks.items()})
-Keeper.take_reading = timed("reading", Keeper.take_reading)
+Probes._take_reading = timed("reading", Probes._take_reading)
 
 steps = int(sys.argv[1])
 rows = torch.zeros(steps + WARM_UP_STEPS, 8)

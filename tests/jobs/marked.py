@@ -19,6 +19,10 @@ def augment():
     return sum(range(100))
 
 
+def copied(batch):
+    return batch.clone()
+
+
 def stand_in_gpu(log):
     def note(text):
         with log.open("a") as file:
@@ -68,7 +72,7 @@ class Marked(train.Trainer):
         if self.asked("gpu"):
             self.gpu = self.gpu.close() if self.gpu else stand_in_gpu(self.out / "gpu-calls")
         with orch_agent.named_range("prepare"):
-            batch = batch.clone()
+            batch = copied(batch)
             with orch_agent.named_range("../augment it"):
                 augment()
         return super().step(batch)

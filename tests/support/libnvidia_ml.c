@@ -1,13 +1,15 @@
 /* Stands in for libnvidia-ml.so.1, with three GPUs:
- *   0 answers everything, is power-capped, and runs the process that FAKE_NVML_PID names;
+ *   0 answers everything, is power-capped, and runs the processes that FAKE_NVML_PID names;
  *   1 is idle, and refuses utilisation (as under MIG) and the energy counter (as before Volta);
  *   2 may not be opened, as in a container that was not given it.
+ * Only GPU 0 has performance counters. They replay the file that FAKE_NVML_COUNTERS names.
  * With -DOLD_DRIVER, only the deprecated temperature and throttle calls exist. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
-enum { SUCCESS = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, INSUFFICIENT_SIZE = 7 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, INSUFFICIENT_SIZE = 7 };
 typedef unsigned long long u64;
 typedef long Gpu; /* A handle: the index plus one. */
 
@@ -51,12 +53,47 @@ int nvmlDeviceGetTotalEnergyConsumption(Gpu gpu, u64 *mj) {
   return gpu == 1 ? SUCCESS : NOT_SUPPORTED;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(Gpu gpu, unsigned *count, unsigned *first_pid) {
-  const char *pid = getenv("FAKE_NVML_PID");
-  unsigned room = *count;
-  *count = gpu == 1 && pid;
+typedef struct { unsigned pid; u64 bytes; unsigned instances[2]; } Process;
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Gpu gpu, unsigned *count, Process *found) {
+  const char *named = getenv("FAKE_NVML_PID");
+  unsigned pids[2], room = *count;
+  *count = gpu == 1 && named ? sscanf(named, "%u,%u", pids, pids + 1) : 0;
   if (*count > room) return INSUFFICIENT_SIZE;
-  if (*count) *first_pid = atoi(pid);
+  for (unsigned at = 0; at < *count; at++) found[at] = (Process){pids[at], 5ULL << 30};
+  return SUCCESS;
+}
+
+typedef struct { unsigned id, status; double value; char *names[3]; } Metric;
+typedef struct { unsigned version, count; int *older, *newer; Metric metrics[]; } Request;
+
+int nvmlGpmQueryDeviceSupport(Gpu gpu, unsigned *version_support) {
+  version_support[1] = gpu == 1 && getenv("FAKE_NVML_COUNTERS");
+  return SUCCESS;
+}
+
+int nvmlGpmSampleAlloc(int **sample) { *sample = calloc(1, sizeof(int)); return SUCCESS; }
+int nvmlGpmSampleFree(int *sample) { free(sample); return SUCCESS; }
+int nvmlGpmSampleGet(Gpu gpu, int *sample) { static int taken; *sample = ++taken; return SUCCESS; }
+
+/* Each reading is the next of the ten rows that come last before the recording's first profile. */
+int nvmlGpmMetricsGet(Request *request) {
+  static const int column_of_metric[] = {[1] = 1, [2] = 2, [3] = 3, [5] = 4, [10] = 5, [12] = 7};
+  static double rows[4096][8];
+  char path[4096], line[256];
+  double until_s;
+  int count = 0;
+  if (!*request->older || *request->newer != *request->older + 1) return INVALID_ARGUMENT;
+  sscanf(getenv("FAKE_NVML_COUNTERS"), "%lf:%4095[^\n]", &until_s, path);
+  FILE *file = fopen(path, "r");
+  while (fgets(line, sizeof line, file) && atof(line) < until_s) {
+    char *rest = line;
+    for (int column = 0; column < 8; column++) rows[count][column] = atof(strsep(&rest, ","));
+    count++;
+  }
+  fclose(file);
+  for (Metric *metric = request->metrics; metric < request->metrics + request->count; metric++)
+    metric->value = rows[count - 1 - *request->newer % 10][column_of_metric[metric->id]];
   return SUCCESS;
 }
 

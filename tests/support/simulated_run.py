@@ -6,7 +6,7 @@ from collections import deque
 import msgspec
 
 from orch_agent.history.keeper import FROZEN, IN_NATIVE_CODE
-from orch_agent.history.record import SAMPLE_GAP_NS, Reading, Record, is_long
+from orch_agent.history.record import SAMPLE_GAP_NS, Record, is_long
 from orch_analysis.history.account import Account
 from orch_analysis.history.run import Run
 from orch_analysis.reduce.history import reduce_history
@@ -111,8 +111,7 @@ class SimulatedRun:
         if end_ns >= self._read_ns:
             self._read_ns = end_ns + 10**9
             for rank, record in enumerate(self.records):
-                blank = Reading(self.step, end_ns, *[None] * 7)
-                record.add_reading(blank._replace(**self.memory(rank)))
+                record.add_reading({"step": self.step, "time_ns": end_ns, **self.memory(rank)})
 
     def _sample_all(self, extras, usual_ms, longest_ms, end_ns):
         for rank, own in enumerate(extras):

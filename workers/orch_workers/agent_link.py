@@ -3,12 +3,9 @@
 import base64
 import contextlib
 import os
-import selectors
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from pathlib import Path
 from statistics import mean
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -16,10 +13,9 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from orch_agent.history.record import Record
 from orch_agent.link import protocol
 from orch_analysis.schema.history import RankHistory
-from orch_analysis.schema.records import AgentRecord, Boundary
+from orch_analysis.schema.records import AgentRecord, Boundary, finished, idle_s, step_spans
 from orch_analysis.schema.watch import Pulse
 from orch_workers.host import proc
 
@@ -35,8 +31,8 @@ class AgentError(Exception):
     """The agent is gone or silent, refused, or sent something that makes no sense."""
 
 
-class _Refusal(AgentError):
-    """The agent answered with an error, and can still be asked."""
+class OtherRelease(AgentError):
+    """The agent speaks another version of the protocol."""
 
 
 class AgentStatus(Struct, kw_only=True):
@@ -57,18 +53,23 @@ class AgentStatus(Struct, kw_only=True):
     store: Text | None = None
     torch_problems: Annotated[dict[Text, Text], Meta(max_length=16)] = {}
     """The agent's features that the job's torch cannot support, each with the reason."""
+    on_gpu: bool = False
+    allocations_per_step: float | None = None
 
     @property
     def step_s(self) -> float | None:
         """Return the mean length of the recent steps."""
-        lengths_ns = (end.time_ns - start.time_ns for start, end in pairwise(self.boundaries))
-        # The first release's agent times steps by the wall clock, which can be set back.
-        known_ns = [length_ns for length_ns in lengths_ns if length_ns > 0]
-        return max(mean(known_ns) / 1e9, 1e-6) if known_ns else None
+        lengths_ms = [span.ms for span in step_spans(self.boundaries)]
+        return max(mean(lengths_ms) / 1000, 1e-6) if lengths_ms else None
 
     @property
     def since_step_s(self) -> float | None:
-        return (self.time_ns - self.boundaries[-1].time_ns) / 1e9 if self.boundaries else None
+        return idle_s(self.boundaries, self.time_ns)
+
+    @property
+    def finished_step(self) -> int:
+        """Return the step count by the GPU, which trails the host's."""
+        return finished(self.boundaries)[-1].step if self.boundaries else self.step
 
 
 class CaptureProgress(Struct, kw_only=True):
@@ -100,7 +101,7 @@ class StackSamples(Struct):
 
 
 class _Header(Struct):
-    protocol: int = 1
+    protocol: int
     error: Text | None = None
 
 
@@ -200,24 +201,11 @@ class AgentLink:
         return self._ask("record", AgentRecord)
 
     def history(self, *, with_stacks: bool = True) -> RankHistory:
-        """Return the run's history. An agent that keeps none gives its recent steps."""
-        try:
-            return self._ask("history", RankHistory, stacks=with_stacks)
-        except _Refusal:
-            recent = _history_of(self.record())
-        with self._exchange(self._timeout_s):
-            return msgspec.convert(recent, RankHistory)
+        return self._ask("history", RankHistory, stacks=with_stacks)
 
     def pulse(self, wait_s: float) -> Pulse:
-        """Return the rank's state after `wait_s`, or as Python exits. An older agent gives less."""
-        try:
-            return self._ask("pulse", Pulse, wait_s=wait_s)
-        except _Refusal:
-            # This too ends as soon as the process does.
-            with self._exchange(self._timeout_s), selectors.DefaultSelector() as selector:
-                selector.register(self._socket, selectors.EVENT_READ)
-                selector.select(wait_s)
-        return self._ask("status", Pulse)
+        """Return the rank's state after `wait_s`, or as Python exits."""
+        return self._ask("pulse", Pulse, wait_s=wait_s)
 
     def stacks(self) -> list[AgentThread]:
         return self._ask("stacks", _Reply).threads
@@ -242,13 +230,12 @@ class AgentLink:
     def _receive(self, reply: type[T]) -> T:
         raw = protocol.receive(self._socket)
         header = msgspec.json.decode(raw, type=_Header)
+        if header.protocol < protocol.VERSION:
+            raise OtherRelease("its agent is from an earlier release: restart the job")
         if header.protocol > protocol.VERSION:
-            raise AgentError(
-                f"the job's agent speaks protocol {header.protocol}, and this worker only "
-                f"{protocol.VERSION}: upgrade orch"
-            )
+            raise OtherRelease("its agent is from a later release: upgrade orch")
         if header.error:
-            raise _Refusal(header.error)
+            raise AgentError(header.error)
         return msgspec.json.decode(raw, type=reply)
 
     def _blocks(self, size: int) -> Iterator[bytes]:
@@ -271,19 +258,6 @@ class AgentLink:
                 self._failure = _describe(error, timeout_s)
                 self.close()
                 raise AgentError(self._failure) from error
-
-
-def _history_of(recent: AgentRecord) -> dict[str, Any]:
-    def gc_ns(start_ns: int, end_ns: int) -> int:
-        return sum(p.duration_ns for p in recent.gc_pauses if start_ns <= p.start_ns < end_ns)
-
-    record = Record(gc_ns)
-    for start, end in pairwise(recent.boundaries):
-        if end.step == start.step + 1 and end.time_ns > start.time_ns:
-            # CPU time is read only during a capture.
-            is_own = start.cpu_ns is not None or end.cpu_ns is not None
-            record.add_step(start.step, start.time_ns, end.time_ns, is_own=is_own)
-    return {**record.to_json(int, with_stacks=False), "time_ns": time.time_ns()}
 
 
 def _describe(error: Exception, timeout_s: float) -> str:

@@ -108,6 +108,9 @@ def _holds(store: Store, key: str) -> bool:
 def _check_agents(ranks: list[RankProcess], tries_own_torch: bool) -> Outcome:
     """Report what each agent's probe found of the private names that it needs from torch."""
     found: list[tuple[str | None, dict[str, str]]] = []
+    if other := next((process for process in ranks if process.agent_mismatch), None):
+        detail = f"The rank with pid {other.pid}: {other.agent_mismatch}."
+        return "warning", detail, "Until then it gets only stacks and metrics."
     for process in (process for process in ranks if process.has_agent):
         try:
             with AgentLink(process.pid) as link:
@@ -193,5 +196,5 @@ def _check_nvml() -> Outcome:
         return "skipped", f"No GPU metrics: {reason}.", None
     except pynvml.NVMLError as error:
         return "failed", f"NVML does not start: {error}.", fix
-    gpus.close_gpus()
+    gpus.close_gpus(found)
     return "ok", f"GPUs that NVML reads: {len(found)}.", None

@@ -20,7 +20,10 @@ _RANK_RANGE = re.compile(r"([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?")
 class Flag:
     name: str
     metavar: str | None = None
-    """None for a switch. TIME is read as seconds, SIZE as bytes, and WHEN as a date and time."""
+    """None for a switch, which may have two names, for on and for off.
+
+    TIME is read as seconds, SIZE as bytes, and WHEN as a date and time.
+    """
 
 
 def option(usage: str, description: str, *, default: Any = None, **limits: Any) -> Any:
@@ -37,7 +40,7 @@ def switch(name: str, description: str) -> Any:
 class SamplerOptions(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    shapes: bool = switch("--shapes", "Trace operators' input shapes.")
+    shapes: bool | None = option("--shapes/--no-shapes", "Input shapes. Default: on a GPU.")
     stacks: bool = switch("--stacks", "Trace Python calls. Has crashed jobs.")
     memory: bool = switch("--memory", "Trace tensor allocations.")
     flops: bool = switch("--flops", "Trace operators' FLOPs.")

@@ -70,7 +70,7 @@ class SessionSpec(SamplerOptions):
     )
     inject: bool = switch("--inject", "Load the agent into ranks that have none.")
     steps: int | None = option(
-        "--steps N", "Steps to record. Default: about 3 s of them.", ge=1, le=MAX_STEPS
+        "--steps N", "Steps to record. Default: 3 s; on a GPU, 3-5.", ge=1, le=MAX_STEPS
     )
     duration_s: float | None = option(
         "--duration TIME", "Or a time, such as 10s.", gt=0, le=MAX_DURATION_S

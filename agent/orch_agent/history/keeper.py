@@ -5,22 +5,21 @@ The training thread only appends to queues. It takes no lock, and is sent no sig
 
 from __future__ import annotations
 
-import contextlib
-import os
-import random
-import threading
-import time
 from collections import deque
+from contextlib import suppress
 from itertools import islice, takewhile
-from typing import Any, Callable
+from os import environ
+from random import Random
+from typing import Any
 
-from orch_agent import stacks, threads
-from orch_agent.history.gauges import Gauges
-from orch_agent.history.record import SAMPLE_GAP_NS, Reading, Record, is_long
+from orch_agent import memory, stacks, threads
+from orch_agent.history.record import SAMPLE_GAP_NS, Record, is_long
+from orch_agent.native import thread, time
+from orch_agent.probes.base import Row
+from orch_agent.probes.registry import Probes
 from orch_agent.stacks import Frame
-from orch_agent.timing import Boundary, Clock, GcWatch, snapshot
+from orch_agent.timing import Clock, GcWatch, snapshot
 
-READ_EVERY_NS = 1_000_000_000
 # Each ends a sampled stack, and is known by these names in `orch_analysis.schema.history`.
 FROZEN: Frame = ("", "(not running)", 0)
 IN_NATIVE_CODE: Frame = ("", "(running native code)", 0)
@@ -32,40 +31,35 @@ _AUTOGRAD_ENTRIES = ("_engine_run_backward", "backward", "grad")
 
 
 def is_wanted() -> bool:
-    return os.environ.get("ORCH_HISTORY") != "0"
+    return environ.get("ORCH_HISTORY") != "0"
 
 
 class Keeper:
     """The history of one process from its first step. Create it on the training thread."""
 
-    def __init__(
-        self, boundaries: deque[Boundary], gc: GcWatch, parameters: Callable[[], list[Any]]
-    ) -> None:
-        self._boundaries = boundaries
+    def __init__(self, probes: Probes, gc: GcWatch) -> None:
+        self._probes, self._boundaries = probes, probes.boundaries
         self._record = Record(gc.time_between_ns)
-        self._gauges = Gauges(parameters)
-        self._readings: deque[Reading] = deque(maxlen=64)
+        self._reading: Row = {"time_ns": 0}
         self._samples: deque[tuple[int, list[Frame], bool]] = deque()
         self._captures: deque[list[float]] = deque(maxlen=16)
-        self._latest: Boundary | None = None
-        self._thread_id = threading.get_ident()
+        self._latest: Row | None = None
+        self._thread_id = thread.get_ident()
         # Linux's clock for a thread's CPU time. Unlike a pthread's, it is safe once that has ended.
-        self._cpu_clock = ~threading.get_native_id() << 3 | 6
-        self._lock = threading.Lock()
+        self._cpu_clock = ~thread.get_native_id() << 3 | 6
+        self._lock = thread.allocate_lock()
         self._is_over = False
 
     def start(self) -> None:
-        threads.start("-history", self._run)
+        threads.start("history", self._run)
 
     def stop(self) -> None:
         self._is_over = True
 
-    def take_reading(self, step: int, time_ns: int) -> None:
-        """Read the gauges. Call it on the training thread, between steps."""
-        self._readings.append(self._gauges.read(step, time_ns))
-
     def memory(self) -> dict[str, int | None]:
-        return self._gauges.memory()
+        """Return the host's memory now, with loader workers', and the GPU's as last read."""
+        host_bytes = (memory.resident_bytes("self") or 0) + self._reading.get("loader_bytes", 0)
+        return {"host_bytes": host_bytes or None, "gpu_bytes": self._reading.get("gpu_bytes")}
 
     def capture_begins(self, step: int) -> None:
         self._captures.append([step, float("inf")])
@@ -78,11 +72,11 @@ class Keeper:
         with self._lock:
             self._take_in()
             record = self._record.to_json(clock.unix_ns, with_stacks=with_stacks)
-        return {**record, "limits": self._gauges.limits(), "time_ns": clock.now_ns()}
+        return {**record, "limits": self._limits(), "time_ns": clock.now_ns()}
 
     def _run(self) -> None:
         # The job may have seeded the global generator, so leave that alone.
-        generator = random.Random()
+        generator = Random()
         while not self._is_over:
             now_ns, cpu_ns = time.monotonic_ns(), self._cpu_ns()
             hurried_ns = self._hurried_gap_ns(now_ns)
@@ -97,7 +91,7 @@ class Keeper:
                 # A thread that has kept the GIL since the sample was due is on the same line.
                 self._samples.append((now_ns + gap_ns, frames, bool(hurried_ns)))
             # The caches are cold after each sleep, so the rest is done in batches.
-            if self._readings or len(self._samples) >= _SAMPLES_PER_BATCH:
+            if self._has_new_reading() or len(self._samples) >= _SAMPLES_PER_BATCH:
                 with self._lock:
                     self._take_in()
 
@@ -106,14 +100,15 @@ class Keeper:
         latest = self._newest(1)
         if not latest or self._record.usual_ns is None:
             return None
-        elapsed_ns = now_ns - latest[0][1]
+        elapsed_ns = now_ns - latest[0]["time_ns"]
         gap_ns = max(elapsed_ns // _SAMPLES_PER_DOUBLING, _SHORTEST_GAP_NS)
-        is_overdue = is_long(elapsed_ns, self._record.usual_ns)
+        queued_ns = len(self._probes.clock.pending) * self._record.usual_ns
+        is_overdue = is_long(elapsed_ns - queued_ns, self._record.usual_ns)
         return gap_ns if is_overdue and gap_ns < SAMPLE_GAP_NS else None
 
     def _training_stack(self) -> list[Frame]:
         frames = stacks.stack_of(self._thread_id)
-        if self._gauges.gpu is None or not frames:
+        if self._probes.subject.gpu is None or not frames:
             return frames
         if frames[-1][1] in _AUTOGRAD_ENTRIES:
             return frames + stacks.autograd_stack()
@@ -128,27 +123,47 @@ class Keeper:
             return 0
 
     def _take_in(self) -> None:
-        """Move the samples, steps and readings since the last call into the record."""
+        """Move the samples, finished steps and readings since the last call into the record."""
         latest = self._latest
-        count = sum(newest[0] - (latest[0] if latest else 0) for newest in self._newest(1))
+        count = sum(row["step"] - (latest["step"] if latest else 0) for row in self._newest(1))
         # More than were counted, since steps may have ended meanwhile.
         new = list(takewhile(lambda b: b is not latest, self._newest(2 * max(count, 0) + 2)))
         while self._samples:
             time_ns, frames, is_extra = self._samples.popleft()
             self._record.add_sample(time_ns, frames, is_extra=is_extra)
         captures = snapshot(self._captures)
-        for boundary in reversed(new):
+        for boundary in takewhile(self._probes.is_finished, reversed(new)):
             # Steps so quick that they overran the queue are left out.
-            if latest is not None and boundary[0] == latest[0] + 1:
-                is_own = any(first <= latest[0] <= last for first, last in captures)
-                self._record.add_step(latest[0], latest[1], boundary[1], is_own=is_own)
+            if latest is not None and boundary["step"] == latest["step"] + 1:
+                is_own = any(first <= latest["step"] <= last for first, last in captures)
+                self._record.add_step(latest["step"], *self._span(latest, boundary), is_own=is_own)
             latest = boundary
         self._latest = latest
-        while self._readings:
-            self._record.add_reading(self._gauges.with_loaders(self._readings.popleft()))
+        for reading in snapshot(self._probes.readings):
+            if reading["time_ns"] > self._reading["time_ns"]:
+                self._reading = self._probes.completed(reading)
+                self._record.add_reading(reading)
 
-    def _newest(self, count: int) -> list[Boundary]:
+    def _span(self, start: Row, end: Row) -> tuple[int, int]:
+        """Return when a step began and ended: on the GPU if that is known, or else on the host."""
+        if "gpu_ns" in start and end.get("gpu_ns", start["gpu_ns"]) > start["gpu_ns"]:
+            offset_ns = self._probes.clock.offset_ns
+            return start["gpu_ns"] + offset_ns, end["gpu_ns"] + offset_ns
+        return start["time_ns"], end["time_ns"]
+
+    def _limits(self) -> list[dict[str, Any]]:
+        limits, gpu = memory.host_limits(), self._probes.subject.gpu
+        if gpu and (used_bytes := self._reading.get("gpu_bytes")):
+            limits.append(memory.limit("gpu", "", gpu.total_bytes, gpu.total_bytes - used_bytes))
+        return limits
+
+    def _has_new_reading(self) -> bool:
+        with suppress(IndexError):
+            return self._probes.readings[-1] is not self._reading
+        return False
+
+    def _newest(self, count: int) -> list[Row]:
         """Return the latest boundaries, newest first. Copying them all would cost far more."""
         while True:
-            with contextlib.suppress(RuntimeError):  # The training thread has added one.
+            with suppress(RuntimeError):  # The training thread has added one.
                 return list(islice(reversed(self._boundaries), count))

@@ -1,4 +1,4 @@
-"""Holds a run's steps, stack samples and memory readings in a bounded size.
+"""Holds a run's steps, stack samples and probes' readings in a bounded size.
 
 Detail is finest at the run's start and at its present, and halves as the distance from both
 doubles. So the size grows with the logarithm of the run's length, and an early change stays
@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, Callable, NamedTuple
 
+from orch_agent.probes.base import Row
 from orch_agent.stacks import Frame
 
 Stack = tuple[Frame, ...]
@@ -41,7 +42,7 @@ class Sample(NamedTuple):
     """It was taken sooner than usual, because the step was overdue."""
 
 
-# The fields of the next three are those of `orch_analysis.schema.history`, in the same order.
+# The fields of the next two are those of `orch_analysis.schema.history`, in the same order.
 class Segment(NamedTuple):
     first_step: int
     steps: int
@@ -61,18 +62,6 @@ class LongStep(NamedTuple):
     gc_ns: int
     is_own: bool
     stacks: Sequence[Stack]
-
-
-class Reading(NamedTuple):
-    step: int
-    time_ns: int
-    cpu_ns: int | None
-    core_wait_ns: int | None
-    host_bytes: int | None
-    loader_bytes: int | None
-    gpu_bytes: int | None
-    compilations: int | None
-    allocator_retries: int | None
 
 
 class _Step(NamedTuple):
@@ -96,7 +85,7 @@ class Record:
         self._gc_ns = gc_ns
         self._segments: list[Segment] = []
         self._long_steps: list[LongStep] = []
-        self._readings: list[Reading] = []
+        self._readings: list[Row] = []
         self._waiting: list[Sample] = []
         self._unjudged: deque[_Step] = deque()
         self._durations_ns: deque[int] = deque(maxlen=2 * _NEIGHBOURS + 1)
@@ -136,7 +125,7 @@ class Record:
             if len(self._segments) + len(self._readings) >= self._coarsen_at:
                 self._coarsen(number)
 
-    def add_reading(self, reading: Reading) -> None:
+    def add_reading(self, reading: Row) -> None:
         self._readings.append(reading)
 
     def to_json(self, unix_ns: Callable[[int], int], *, with_stacks: bool) -> dict[str, Any]:
@@ -157,13 +146,15 @@ class Record:
             listed = [numbers[id(stack)] for stack in entry.stacks] if with_stacks else []
             return entry._replace(start_ns=unix_ns(entry.start_ns), stacks=listed)
 
+        names = dict.fromkeys(chain.from_iterable(self._readings))
+        series: dict[str, list[Any]] = {n: [row.get(n) for row in self._readings] for n in names}
         return {
             "frames": list(frames.values()),
             "stacks": [[frame_numbers[id(frame)] for frame in stack] for stack in stacks.values()],
             "segments": list(map(exported, segments)),
             "long_steps": list(map(exported, long_steps)),
             "pending": [numbers[id(stack)] for stack in pending],
-            "readings": [r._replace(time_ns=unix_ns(r.time_ns)) for r in self._readings],
+            "series": {**series, "time_ns": list(map(unix_ns, series.get("time_ns", ())))},
         }
 
     def _file(self, step: _Step, segments: list[Segment], long_steps: list[LongStep]) -> None:
@@ -205,9 +196,9 @@ class Record:
                 segments[-1] = _joined(segments[-1], segment)
             else:
                 segments.append(segment)
-        readings: list[Reading] = []
+        readings: list[Row] = []
         for reading in self._readings:
-            if len(readings) > 1 and is_narrow(readings[-2].step, reading.step):
+            if len(readings) > 1 and is_narrow(readings[-2]["step"], reading["step"]):
                 readings.pop()
             readings.append(reading)
         self._segments, self._readings = segments, readings

@@ -1,24 +1,23 @@
 """The wire protocol, which the worker imports too: socket paths, framing and the capture plan.
 
 A message is a 4-byte length and that much JSON. A request has `op` and `protocol`; a reply has
-`error` if it failed. A job runs for weeks while its workers are upgraded, so an existing op may
-only gain optional fields. The version rises only if that is ever not enough: each side refuses a
-message of a newer version than its own.
+`protocol`, and `error` if it failed. Each side refuses a message of any other version than its own.
 """
 
 from __future__ import annotations
 
-import json
-import socket
 import struct
+from _socket import SO_PEERCRED, SOL_SOCKET
+from json import JSONDecoder, JSONEncoder
 from typing import Any, NamedTuple
 
-VERSION = 1
+from orch_agent.files import TEMPORARY_ROOTS
+from orch_agent.native import Socket
+
+VERSION = 2
 MAX_MESSAGE_BYTES = 64 << 20
 
-# In order of preference: a container's /tmp may be read-only.
-SOCKET_ROOTS = ("/tmp", "/dev/shm")
-
+_ENCODER, _DECODER = JSONEncoder(separators=(",", ":")), JSONDecoder()
 _LENGTH = struct.Struct("!I")
 _CREDENTIALS = struct.Struct("iII")
 
@@ -42,7 +41,8 @@ class CapturePlan(NamedTuple):
     max_events: int = 500_000
     max_pause_s: float = 3
     max_bytes: int = 2 << 30
-    shapes: bool = False
+    shapes: bool | None = None
+    """None records them on a GPU alone."""
     stacks: bool = False
     memory: bool = False
     flops: bool = False
@@ -62,7 +62,7 @@ def socket_folders(uid: int, user_namespace: int) -> list[str]:
     Rootless containers share the host's /tmp, and each of them can take itself for uid 0.
     """
     names = (f"orch-agent-{uid}", f"orch-agent-{uid}-{user_namespace}")
-    return [f"{root}/{name}" for name in names for root in SOCKET_ROOTS]
+    return [f"{root}/{name}" for name in names for root in TEMPORARY_ROOTS]
 
 
 def socket_name(pid_namespace: int, pid: int) -> str:
@@ -70,19 +70,27 @@ def socket_name(pid_namespace: int, pid: int) -> str:
     return f"{pid_namespace}-{pid}.sock"
 
 
-def peer(connection: socket.socket) -> tuple[int, int]:
+def peer(connection: Socket) -> tuple[int, int]:
     """Return the other end's pid and uid. The pid is 0 if its namespace is hidden from ours."""
-    raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    raw = connection.getsockopt(SOL_SOCKET, SO_PEERCRED, _CREDENTIALS.size)
     pid, uid, _ = _CREDENTIALS.unpack(raw)
     return pid, uid
 
 
-def send(connection: socket.socket, message: Message) -> None:
-    body = json.dumps(message, separators=(",", ":")).encode()
+def encode(value: object) -> bytes:
+    return _ENCODER.encode(value).encode()
+
+
+def decode(raw: bytes) -> Any:
+    return _DECODER.decode(raw.decode())
+
+
+def send(connection: Socket, message: Message) -> None:
+    body = encode(message)
     connection.sendall(_LENGTH.pack(len(body)) + body)
 
 
-def receive(connection: socket.socket) -> bytes:
+def receive(connection: Socket) -> bytes:
     """Return the next message's JSON, not yet decoded."""
     (length,) = _LENGTH.unpack(_read(connection, _LENGTH.size))
     if length > MAX_MESSAGE_BYTES:
@@ -90,7 +98,7 @@ def receive(connection: socket.socket) -> bytes:
     return _read(connection, length)
 
 
-def _read(connection: socket.socket, size: int) -> bytes:
+def _read(connection: Socket, size: int) -> bytes:
     data = bytearray()
     while len(data) < size:
         block = connection.recv(min(size - len(data), 1 << 20))

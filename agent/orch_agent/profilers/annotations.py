@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any, Callable
 
 from orch_agent import torch_compat, torch_state
 from orch_agent.errors import is_jobs, suppress_own
+from orch_agent.native import thread
 from orch_agent.patches import Patches, WeakMap
 
 FORWARD_RANGE = "orch::forward"
@@ -28,6 +28,8 @@ class Annotations:
     def __init__(self, *, modules: bool) -> None:
         self.in_step: Callable[[], None] | None = None
         """While set, it is called at each module call and each range that the job opens."""
+        self.gets_control = False
+        """Whether `in_step` would have been called, other than by the optimizer."""
         self._modules = modules
         self._begin = torch_compat.find("enter_range")
         self._end = torch_compat.find("exit_range")
@@ -37,15 +39,18 @@ class Annotations:
         self._forwards: list[tuple[Any, Any]] = []
         self._module_names: dict[int, str] = {}
         self._steps: list[Any] = []
-        self._patches = Patches()
+        self._patches, self._hooks = Patches(), Patches()
 
     def open(self) -> None:
+        self._hooks.undo()
         self._patches.undo()
-        self._thread = threading.get_ident()
+        self._thread = thread.get_ident()
         self._track_jobs_ranges()
         # Adding global hooks can make torch.compile compile again, which costs a job minutes.
         if not torch_compat.has_compiled():
             self._watch_modules()
+            self._patches.before_compile(self._hooks.undo)
+            self.gets_control = True
 
     def next_step(self, step: int) -> None:
         if self._thread is not None:
@@ -66,6 +71,7 @@ class Annotations:
             self._end(self._begin(CUT_RANGE))
 
     def close(self) -> None:
+        self._hooks.undo()
         self._patches.undo()
         self._thread = None
         self._end_step()
@@ -102,8 +108,9 @@ class Annotations:
                 if record is None:
                     if self.in_step:
                         self.in_step()
-                elif threading.get_ident() == self._thread:
+                elif thread.get_ident() == self._thread:
                     self._jobs_ranges.add(opened)
+                    self.gets_control |= not opened.name.startswith("Optimizer.")
             except Exception as error:
                 if is_jobs(error):
                     raise
@@ -120,7 +127,7 @@ class Annotations:
                 if is_compiling():
                     return
                 try:
-                    if threading.get_ident() == self._thread:
+                    if thread.get_ident() == self._thread:
                         action(module)
                 except Exception as error:
                     if is_jobs(error):
@@ -128,8 +135,8 @@ class Annotations:
 
             return hook
 
-        self._patches.add_hook(torch_compat.find("forward_pre_hooks"), guarded(self._before))
-        self._patches.add_hook(torch_compat.find("forward_hooks"), guarded(self._after))
+        self._hooks.add_hook(torch_compat.find("forward_pre_hooks"), guarded(self._before))
+        self._hooks.add_hook(torch_compat.find("forward_hooks"), guarded(self._after))
 
     def _before(self, module: Any) -> None:
         if self.in_step:

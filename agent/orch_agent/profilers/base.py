@@ -1,38 +1,35 @@
-"""The interface of an in-process profiler, and the scratch folder to which it writes its files."""
+"""The interface of an in-process profiler."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import shutil
-import tempfile
-from collections.abc import Iterator
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
-from orch_agent import torch_state
 from orch_agent.cuda import Gpu, Graphs
-from orch_agent.link.protocol import SOCKET_ROOTS
+from orch_agent.probes.gpu import GpuClock
 from orch_agent.threads import MainThreadCall
 
 
 class Rank(NamedTuple):
     """The parts of the agent that a profiler uses."""
 
-    parameters: Callable[[], list[Any]]
+    gpu: Callable[[], Gpu | None]
     graphs: Graphs
+    clock: GpuClock
+    usual_lead_ns: Callable[[], int | None]
+    """Returns how far the host was ahead of its GPU before the capture, if that is known."""
+    is_busy: Callable[[str | None], bool]
+    """Returns whether the process group of that name is in regular use."""
     check_budget: Callable[[], None]
     """Cuts a trace that is over its budget. Call it in mid-step on the training thread."""
     check_on_main_thread: MainThreadCall | None
-
-    def gpu(self) -> Gpu | None:
-        return Gpu(self.parameters()) if torch_state.uses_cuda() else None
 
 
 class Profiler:
     """A profiler that a capture drives. Each method does nothing unless it is overridden.
 
-    All but `export` and `release` are called at a safe point on the training thread.
-    A method that the job's exception interrupted is called again, and must then finish its work.
+    `overtake`, `give_way`, `export` and `release` can be called on any thread, and the rest at a
+    safe point on the training thread. A method that the job's exception interrupted is called
+    again, and must then finish its work.
     """
 
     @property
@@ -79,6 +76,9 @@ class Profiler:
         """Clean up at the boundaries after a stop, and return whether that is done."""
         return True
 
+    def overtake(self) -> None:
+        """Give up, since the job starts its own profiler on another thread before ours can stop."""
+
     def give_way(self) -> None:
         """Restore the job's settings, since its own profiler is about to start."""
 
@@ -88,25 +88,3 @@ class Profiler:
 
     def release(self) -> None:
         """Free what was recorded."""
-
-
-@contextlib.contextmanager
-def scratch_folder() -> Iterator[str]:
-    """Yield a temporary folder for files on their way to the worker."""
-    # A forked child would delete a TemporaryDirectory as it exits.
-    path, pid = tempfile.mkdtemp(prefix="orch-export-", dir=_scratch_root()), os.getpid()
-    try:
-        yield path
-    finally:
-        if os.getpid() == pid:
-            shutil.rmtree(path, ignore_errors=True)
-
-
-def scratch_free_bytes() -> int:
-    return shutil.disk_usage(_scratch_root()).free
-
-
-def _scratch_root() -> str:
-    # tempfile's own search could fall back on the job's working folder.
-    roots = (os.environ.get("TMPDIR", ""), *SOCKET_ROOTS)
-    return next(root for root in roots if os.access(root, os.W_OK))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import cProfile
-import os
+import marshal
 import pstats
 import sys
 
+from orch_agent import files
 from orch_agent.errors import Refused
 from orch_agent.link.protocol import CapturePlan
 from orch_agent.patches import Patches, in_child, observed
@@ -56,10 +57,10 @@ class CProfile(Profiler):
                 stats = pstats.Stats(profile)
                 for kind in ("cprofile", *(f"cprofile:{name}" for name in set(ranges))):
                     parts.setdefault(kind, []).append(stats)
-        files = {kind: os.path.join(folder, f"{at}.prof") for at, kind in enumerate(parts)}
-        for kind, path in files.items():
-            pstats.Stats().add(*parts[kind]).dump_stats(path)
-        return files
+        paths = {kind: f"{folder}/{at}.prof" for at, kind in enumerate(parts)}
+        for kind, path in paths.items():
+            files.write(path, marshal.dumps(vars(pstats.Stats().add(*parts[kind]))["stats"]))
+        return paths
 
     def release(self) -> None:
         self._profiles.clear()
@@ -67,7 +68,8 @@ class CProfile(Profiler):
     def _switch(self, ranges: tuple[str, ...]) -> None:
         if self._running:
             self._running.disable()
-        profile = self._profiles.setdefault(ranges, cProfile.Profile())
+        # To name a built-in method, cProfile would run signal handlers and drop their exceptions.
+        profile = self._profiles.setdefault(ranges, cProfile.Profile(builtins=False))
         self._ranges, self._running = ranges, profile
         in_child[self] = profile.disable
         _enable(profile)

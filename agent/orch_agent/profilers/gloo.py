@@ -8,12 +8,13 @@ Sends and receives end whenever the job waits for them, so torch is kept from re
 from __future__ import annotations
 
 import re
-import time
 from typing import Any, Callable
 
 from orch_agent import threads, torch_compat, torch_state
 from orch_agent.errors import Refused
+from orch_agent.native import time
 from orch_agent.patches import Patches, WeakMap, observed
+from orch_agent.profilers import extensions
 
 _THREAD_NAME = "pt_gloo_runloop"
 _FIRST_TORCH_THAT_NAMES_THREADS = [2, 6]
@@ -52,6 +53,13 @@ def watch() -> None:
     )
 
 
+def require_no_unseen_sends(is_busy: Callable[[str | None], bool]) -> None:
+    """Raise `Refused` if native code may start a send or a receive that outlasts a trace."""
+    uses_gloo = any(map(is_busy, torch_state.gloo_groups()))
+    if uses_gloo and (library := extensions.first_using(extensions.PROCESS_GROUPS)):
+        raise Refused(f"{library} may send through gloo, so a trace could not be stopped safely")
+
+
 class Collectives:
     """Tells when every collective that began under a trace has ended.
 
@@ -63,7 +71,7 @@ class Collectives:
         """Note the threads' state before the trace starts. Raise `Refused` if it is unreadable."""
         self._times_at_start = {thread: threads.times_ns(thread) for thread in _threads()}
         is_visible = [threads.read(thread, "syscall") for thread in self._times_at_start]
-        if not all(is_visible) or (torch_state.uses_gloo() and not is_visible):
+        if not all(is_visible) or (torch_state.gloo_groups() and not is_visible):
             raise Refused(
                 "gloo's threads cannot be watched here, so a trace could not be stopped safely"
             )

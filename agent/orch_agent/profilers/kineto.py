@@ -10,12 +10,12 @@ import ctypes
 import functools
 import json
 import sys
-import time
 from itertools import compress, starmap
 from typing import Any
 
 from orch_agent import patches, torch_compat
 from orch_agent.errors import Refused, suppress_own
+from orch_agent.native import thread, time
 from orch_agent.profilers import exclusive, gloo
 from orch_agent.profilers.annotations import Annotations
 
@@ -36,6 +36,8 @@ class KinetoSession:
         self._arguments = torch_compat.profiler_arguments(cuda=cuda, lean=lean, **options)
         self._done: dict[str, Any] = {}
         self._patches = patches.Patches()
+        self._lock = thread.RLock()
+        self.is_overtaken = False
 
     @property
     def is_running(self) -> bool:
@@ -47,14 +49,18 @@ class KinetoSession:
 
     def prepare(self) -> None:
         if "prepare" not in self._done:
-            exclusive.claim()
             _skip_exit_handlers_in_children()
-            self._once("prepare", torch_compat.find("prepare_profiler"), *self._arguments)
+            with self._lock:
+                exclusive.claim()
+                self._once("prepare", torch_compat.find("prepare_profiler"), *self._arguments)
 
     def start(self) -> None:
         self.prepare()
-        if "disable" in self._done:
-            return
+        with self._lock:
+            if "disable" not in self._done and not self.is_overtaken:
+                self._enable()
+
+    def _enable(self) -> None:
         # A forked child would go on recording its allocations and its calls, without bound.
         is_enabled = iter(torch_compat.find("profiler_enabled"), None)
         drop = map(patches.call, compress([torch_compat.profiler_dropper()], is_enabled))
@@ -64,12 +70,26 @@ class KinetoSession:
         self._once_quietly(name, torch_compat.find("enable_profiler"), *self._arguments)
 
     def stop(self) -> None:
-        # A prepared Kineto must be started before it can be stopped.
-        if "prepare" in self._done:
-            self.start()
-            self._once_quietly("disable", torch_compat.find("disable_profiler"))
+        with self._lock:
+            if self.is_overtaken:
+                # Kineto's side now belongs to the job's profiler, so only torch's side is dropped.
+                if self.is_running:
+                    self._once("drop", torch_compat.profiler_dropper())
+                self._done.setdefault("disable", None)
+            # A prepared Kineto must be started before it can be stopped.
+            elif "prepare" in self._done:
+                self.start()
+                self._once_quietly("disable", torch_compat.find("disable_profiler"))
         self._patches.undo()
         patches.in_child.pop(self, None)
+
+    def overtake(self) -> None:
+        """Leave Kineto alone from now on. The job's profiler cancels our trace as it prepares."""
+        with self._lock:
+            if "disable" not in self._done:
+                self.is_overtaken = True
+                # The job's profiler sets this flag too, and must keep it.
+                self._patches.undo()
 
     def discard(self) -> None:
         """Stop without freeing the events, which live on until gloo has let go of them.
@@ -141,20 +161,23 @@ class Recording:
             return True
         return self.collectives.have_ended()
 
-    def stop(self) -> None:
-        """Stop now. If a gloo operation may be in flight, discard the trace and raise `Refused`."""
+    def stop(self, objection: str | None = None) -> None:
+        """Stop now. With an objection to reading the trace, discard it and raise `Refused`."""
         self.mute()
-        is_safe = self.can_stop()
+        if not self.can_stop():
+            objection = "a gloo operation was still in flight"
         began_s, began_cpu_s = time.monotonic(), time.thread_time()
         try:
-            self.session.stop() if is_safe else self.session.discard()
+            self.session.discard() if objection else self.session.stop()
         finally:
             cpu_s = time.thread_time() - began_cpu_s
             self.stop_s += min(time.monotonic() - began_s, _MAX_WALL_PER_CPU * cpu_s)
         self._until_stop.undo()
         self.is_muted = False
-        if not is_safe:
-            raise Refused("a gloo operation was still in flight, so the trace was given up")
+        if self.session.is_overtaken:
+            objection = "the job started its own profiler on another thread"
+        if objection:
+            raise Refused(f"{objection}, so the trace was given up")
 
     def _add_metadata(self) -> None:
         add = torch_compat.find("add_metadata")

@@ -30,7 +30,9 @@ class Nvtx(Profiler):
     def start(self, step: int) -> None:
         self.stop()
         exclusive.claim()
-        self._emitter = self._torch.autograd.profiler.emit_nvtx(record_shapes=self._plan.shapes)
+        self._emitter = self._torch.autograd.profiler.emit_nvtx(
+            record_shapes=bool(self._plan.shapes)
+        )
         exclusive.ours.add(self._emitter)
         with cuda.selected(self._rank.gpu()):
             self._emitter.__enter__()

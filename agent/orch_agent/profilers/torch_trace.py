@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import json
-import os
-import queue
-import threading
-import time
+from _queue import SimpleQueue
+from typing import Any
 
-from orch_agent import cuda, threads, torch_state
+from orch_agent import cuda, files, threads, torch_state
 from orch_agent.errors import Refused
-from orch_agent.link.protocol import CapturePlan
+from orch_agent.link.protocol import CapturePlan, encode
+from orch_agent.native import time
 from orch_agent.profilers import exclusive, gloo
 from orch_agent.profilers.base import Profiler, Rank
-from orch_agent.profilers.budget import Budget
-from orch_agent.profilers.cupti import Cupti
+from orch_agent.profilers.budget import Budget, Usage
+from orch_agent.profilers.cupti import GRAPH_LAUNCH, Cupti
+from orch_agent.profilers.gpu_budget import GpuBudget
+from orch_agent.profilers.host_budget import HostBudget
 from orch_agent.profilers.kineto import Recording
 from orch_agent.timing import Clock
 
@@ -30,19 +30,22 @@ class TorchTrace(Profiler):
         if torch_state.loaded() is None:
             raise Refused("the job does not use torch")
         exclusive.require_guard()
+        exclusive.require_no_unseen_profiler()
+        gloo.require_no_unseen_sends(rank.is_busy)
         self._plan, self._rank, self._clock = plan, rank, clock
-        self._budget = Budget(plan)
+        self._budget: Budget = HostBudget(plan)
         self._gpu: cuda.Gpu | None = None
         self._cupti: Cupti | None = None
         self._trial: Recording | None = None
         self._window: Recording | None = None
-        self._has_window_opened = False
-        self._cut_at: tuple[float, float] | None = None
-        self._step_s = 0.0
+        self._has_window_opened = self._has_whole_step = False
+        self._cut_at: Usage | None = None
+        self._whole: Usage | None = None
+        """These two are what the trial step had used when it was cut, and at its end."""
         self._deferrals = 0
         # A recording to watch and whether it is on the main thread, or None at the end.
-        self._to_watch: queue.SimpleQueue[tuple[Recording, bool] | None] = queue.SimpleQueue()
-        threads.start("-budget", self._watch)
+        self._to_watch: SimpleQueue[tuple[Recording, bool] | None] = SimpleQueue()
+        threads.start("budget", self._watch)
 
     @property
     def over_budget(self) -> str | None:
@@ -54,25 +57,33 @@ class TorchTrace(Profiler):
     def _recording(self) -> Recording | None:
         return self._window or self._trial
 
+    @property
+    def _result(self) -> Any:
+        return self._recording.session.result if self._recording else None
+
     def lead_in(self) -> None:
         if self._trial is None:
             exclusive.claim()
-            self._gpu = self._rank.gpu()
-            if self._gpu and (version := cuda.version()):
-                self._cupti = Cupti(version, self._rank.graphs)
+            self._gpu = gpu = self._rank.gpu()
+            if gpu and (version := cuda.version()):
+                self._cupti = Cupti(version, self._rank)
+            # Not every allocator counts.
+            if gpu and gpu.counters().get("gpu_allocations"):
+                self._budget = GpuBudget(self._plan, gpu, self._rank.graphs)
             self._trial = self._new_recording(lean=False)
         self._start(self._trial)
 
     def warm_up(self) -> None:
-        assert self._trial
+        assert self._trial and self._whole
         if self._window is None:
             self._stop(self._trial)
-            events = len(self._trial.session.result.events())
-            self._budget.learn(events, self._trial.stop_s, self._step_s, self._cut_at)
+            self._learn(self._trial, self._whole)
             self._window = self._new_recording(lean=not (self._plan.flops or self._plan.stacks))
         self._trial.session.free()
         # CUPTI fills its buffers while it warms up, so a step too long for the trial gets none.
         if self._cut_at is None:
+            if self._cupti:
+                self._cupti.keep_attached()
             with cuda.selected(self._gpu):
                 self._window.session.prepare()
 
@@ -86,6 +97,7 @@ class TorchTrace(Profiler):
         assert self._window
         self._window.annotations.next_step(step)
         self._budget.begin_step()
+        self._has_whole_step = True
 
     def budget_reached(self) -> str | None:
         return None if self._budget.fits_another_step() else self._budget.name
@@ -102,12 +114,15 @@ class TorchTrace(Profiler):
         recording = self._recording
         if recording is None:
             return
-        self._step_s = self._step_s or self._budget.usage()[0] - recording.stop_s
+        if self._whole is None:
+            busy_s, events = self._budget.usage()
+            self._whole = Usage(busy_s - recording.stop_s, events)
+        self._has_whole_step |= self._has_window_opened and recording.session.is_running
         if recording.is_muted:
             self._deferrals += 1
         elif self._gpu and recording.session.is_running:
             recording.annotations.close()
-            self._gpu.wait(max(self._plan.max_pause_s, 2 * self._step_s))
+            self._rank.clock.wait(self._plan.max_pause_s + 2 * self._rank.clock.queued_s())
 
     def cut(self) -> None:
         recording = self._recording
@@ -140,36 +155,58 @@ class TorchTrace(Profiler):
 
     def wind_down(self) -> bool:
         self._to_watch.put(None)
+        if self._cupti is None:
+            return True
         with cuda.selected(self._gpu):
-            return self._cupti is None or self._cupti.wind_down()
+            # The teardown's own trace would wipe the GPU times of one that is not saved yet.
+            return self._result is None and self._cupti.wind_down()
+
+    def overtake(self) -> None:
+        if recording := self._recording:
+            recording.session.overtake()
 
     def give_way(self) -> None:
         if self._cupti:
-            self._cupti.restore()
+            self._cupti.give_way()
 
     def export(self, folder: str) -> dict[str, str]:
-        result = self._window.session.result if self._window and self._has_window_opened else None
-        if result is None:
+        result = self._result
+        if result is None or not self._has_window_opened:
             return {}
-        files = {"trace": os.path.join(folder, "trace.json")}
-        result.save(files["trace"])
+        paths = {"trace": f"{folder}/trace.json"}
+        result.save(paths["trace"])
+        if self._cupti:
+            launches_graphs = files.holds(paths["trace"], GRAPH_LAUNCH.encode())
+            self._cupti.note_trace(launches_graphs=launches_graphs, is_whole=self._has_whole_step)
         if self._plan.flops:
             # torch works FLOPs out but leaves them out of its trace. The worker adds them.
             flops = {e.correlation_id(): e.flops() for e in result.events() if e.flops()}
-            files["flops"] = os.path.join(folder, "flops.json")
-            with open(files["flops"], "wb", buffering=0) as file:
-                file.write(json.dumps(flops).encode())
-        return files
+            paths["flops"] = f"{folder}/flops.json"
+            files.write(paths["flops"], encode(flops))
+        return paths
 
     def release(self) -> None:
-        if self._window:
-            self._window.session.free()
+        if recording := self._recording:
+            recording.session.free()
+
+    def _learn(self, trial: Recording, whole: Usage) -> None:
+        events = trial.session.result.events()
+        if self._cupti:
+            launches_graphs = any(GRAPH_LAUNCH in event.name() for event in events)
+            self._cupti.note_trace(launches_graphs=launches_graphs, is_whole=not self._cut_at)
+        if not (threads.is_main() or trial.annotations.gets_control):
+            raise Refused(
+                "the job is compiled, trains off the main thread and opens no range, so a trace "
+                "could not be held to its budget: use a DataLoader or `record_function`"
+            )
+        self._budget.learn(len(events), trial.stop_s, whole, self._cut_at)
 
     def _new_recording(self, *, lean: bool) -> Recording:
+        shapes = self._plan.shapes
         return Recording(
             cuda=self._gpu is not None,
             lean=lean,
-            record_shapes=self._plan.shapes,
+            record_shapes=self._gpu is not None if shapes is None else shapes,
             profile_memory=self._plan.memory,
             with_stack=self._plan.stacks,
             with_flops=self._plan.flops,
@@ -183,11 +220,15 @@ class TorchTrace(Profiler):
             recording.start()
         self._deferrals = 0
         self._budget.begin_step()
-        self._to_watch.put((recording, threading.current_thread() is threading.main_thread()))
+        self._to_watch.put((recording, threads.is_main()))
 
     def _stop(self, recording: Recording) -> None:
+        is_window = recording is self._window and recording.session.is_running
+        is_too_large = is_window and self._budget.is_far_over()
+        if self._cupti and recording.session.is_running:
+            self._cupti.keep_attached()
         with cuda.selected(self._gpu):
-            recording.stop()
+            recording.stop(f"it ran far over {self._budget.name}" if is_too_large else None)
 
     def _watch(self) -> None:
         """On its own thread, poll the budget and then gloo, and ask for a cut when it is due."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from typing import Any, Callable
 
 from orch_agent import torch_compat, torch_state
 from orch_agent.errors import Refused, is_jobs
+from orch_agent.native import thread
 from orch_agent.patches import Patches
 from orch_agent.stacks import is_nested
 
@@ -19,7 +19,8 @@ class ForwardSteps:
     The boundary comes after the call, so that a profiler that starts there sees all of the next.
     """
 
-    def __init__(self, on_step: Callable[[], None]) -> None:
+    def __init__(self, on_step: Callable[[], None], on_compile: Callable[[], None]) -> None:
+        """`on_compile` must remove the hook, which would otherwise be compiled in."""
         if torch_compat.has_compiled():
             raise Refused(
                 "the job has no optimizer, and counting its forward passes would make "
@@ -37,6 +38,7 @@ class ForwardSteps:
 
         self._patches = Patches()
         self._patches.add_hook(torch_compat.find("forward_hooks"), hook)
+        self._patches.before_compile(on_compile)
 
     def remove(self) -> None:
         self._patches.undo()
@@ -48,8 +50,8 @@ class ForwardSteps:
     def _after_forward(self, module: Any) -> None:
         try:
             if self._leader() is None and self._may_lead(module):
-                self._thread, self._leader = threading.get_ident(), weakref.ref(module)
-            leads = module is self._leader() and threading.get_ident() == self._thread
+                self._thread, self._leader = thread.get_ident(), weakref.ref(module)
+            leads = module is self._leader() and thread.get_ident() == self._thread
             if leads and torch_state.is_safe_point():
                 self._on_step()
         except Exception as error:

@@ -99,6 +99,19 @@ def _folded_name(names: list[str]) -> str:
     return _INDEX.sub(lambda _: next(texts), names[0])
 
 
+def gpu_busy_pct(digests: Sequence[RankDigest], step_ms: float | None) -> float | None:
+    """Return the share of a step of that length in which the median rank's GPU works.
+
+    Tracing does not change kernels' times. Collectives are left out, since they mostly wait.
+    """
+    busy_ns = [d.steps.busy_ns.mean() for d in digests if d.steps and d.steps.busy_ns is not None]
+    return (
+        round(min(float(np.median(busy_ns)) / 1e4 / step_ms, 100), 1)
+        if busy_ns and step_ms
+        else None
+    )
+
+
 def flops_of(digests: Sequence[RankDigest], step_ms: float | None) -> Flops | None:
     """Return the mean rank's FLOP/s over a step of that length, if any rank counted them."""
     traced = pooled([digest for digest in digests if digest.has("flops")])

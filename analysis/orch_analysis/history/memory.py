@@ -87,10 +87,9 @@ def leaks(
 def growth_of(run: Run, history: HistoryDigest, memory: Memory) -> Growth | None:
     """Return the longest steady growth that lasts to the present, if there is one."""
     rows = [
-        (reading.step, (reading.time_ns - run.end_ns) / 1e9, size)
-        for reading in history.readings
-        if (size := getattr(reading, f"{memory}_bytes")) is not None
-        and reading.step >= limits.WARM_UP_STEPS
+        (step, (time_ns - run.end_ns) / 1e9, size)
+        for step, time_ns, size in history.column(f"{memory}_bytes")
+        if step >= limits.WARM_UP_STEPS
     ]
     if len(rows) < _MIN_READINGS or rows[-1][2] - min(row[2] for row in rows) < limits.LEAK_BYTES:
         return None

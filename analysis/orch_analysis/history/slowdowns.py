@@ -136,9 +136,7 @@ def _samples(history: HistoryDigest, level: Level) -> Samples:
 
 def _rate(history: HistoryDigest, counter: str, level: Level) -> float:
     """Return how much a running total of the readings grew in a step, or 0 if it was not read."""
-    known = [
-        (r.step, total) for r in history.readings if (total := getattr(r, counter)) is not None
-    ]
+    known = [(step, total) for step, _, total in history.column(counter)]
     if not known:
         return 0
     steps, totals = np.array(known, dtype=float).T

@@ -1,6 +1,7 @@
 """Cuts a stretch of steps out of a run's history, for comparing with another."""
 
 from collections import Counter
+from itertools import compress
 
 import numpy as np
 from msgspec.structs import replace
@@ -92,16 +93,17 @@ def _cut(history: HistoryDigest, steps: range) -> HistoryDigest:
         if segments
         else range(0)
     )
+    is_kept = [step in kept for step in history.series.get("step", ())]
     return replace(
         history,
         segments=segments,
         long_steps=[step for step in history.long_steps if step.step in kept],
-        readings=[reading for reading in history.readings if reading.step in kept],
+        series={name: list(compress(values, is_kept)) for name, values in history.series.items()},
     )
 
 
 def _computing(history: HistoryDigest) -> float:
-    readings = [(r.time_ns, r.cpu_ns) for r in history.readings if r.cpu_ns is not None]
+    readings = [row[1:] for row in history.column("cpu_ns")]
     if len(readings) < 2:
         return 1
     time_ns, cpu_ns = np.diff(readings, axis=0).T

@@ -11,7 +11,7 @@ from orch_analysis.reduce.digest import Phase, RankDigest
 from orch_analysis.reduce.packing import Group, group_of
 from orch_analysis.reduce.stacks import Interval
 from orch_analysis.reduce.steps import boundary_steps
-from orch_analysis.schema.records import AgentRecord, RankRecord
+from orch_analysis.schema.records import AgentRecord, RankRecord, finished, step_spans
 from orch_analysis.schema.summary import NamedRange, Overhead
 
 HISTORY_STEPS = 100
@@ -42,11 +42,11 @@ def add_agent(digest: RankDigest, agent: AgentRecord, record: RankRecord) -> Non
 
 def _history_ms(agent: AgentRecord) -> list[float]:
     """Return the mean step time of each segment before the capture, oldest first."""
-    before = [b for b in agent.boundaries if b.step <= (agent.lead_in_step or 0)]
+    before = [b for b in finished(agent.boundaries) if b.step <= (agent.lead_in_step or 0)]
     # A job's first steps are slow, so a short history gives only its later half.
     length = min(SEGMENT_STEPS, len(before) // 2)
     marks = before[::-length][MAX_SEGMENTS::-1] if length > 1 else []
-    return [(b.time_ns - a.time_ns) / length / 1e6 for a, b in pairwise(marks)]
+    return [(b.finished_ns - a.finished_ns) / length / 1e6 for a, b in pairwise(marks)]
 
 
 def trimmed(agent: AgentRecord) -> AgentRecord:
@@ -73,11 +73,11 @@ def _active_groups(agent: AgentRecord) -> list[list[int]]:
     return [ranks for name, ranks in agent.groups.items() if name not in idle]
 
 
-def stack_intervals(agent: AgentRecord) -> Iterator[Interval]:
-    """Yield the window's steps, with garbage collections set apart so their line can be named."""
+def stack_intervals(agent: AgentRecord, untraced: range) -> Iterator[Interval]:
+    """Yield the sampled steps, with garbage collections set apart so their line can be named."""
     window = range(agent.first_step or 0, agent.end_step or 0)
     for start, end in pairwise(agent.boundaries):
-        if start.step not in window:
+        if start.step not in window and start.step not in untraced:
             continue
         since_ns = start.time_ns
         for pause in agent.gc_pauses:
@@ -93,21 +93,21 @@ def overhead(agent: AgentRecord, bytes_written: int) -> Overhead:
     before: list[float] = []
     during: list[float] = []
     after: list[float] = []
-    for start, end in pairwise(agent.boundaries):
-        length_ns = end.time_ns - start.time_ns
+    for step, start_ns, end_ns in step_spans(agent.boundaries):
+        length_ns = end_ns - start_ns
         paused_ns = sum(
-            max(0, min(end.time_ns, p.start_ns + p.duration_ns) - max(start.time_ns, p.start_ns))
+            max(0, min(end_ns, p.start_ns + p.duration_ns) - max(start_ns, p.start_ns))
             for p in agent.own_pauses
         )
-        if end.step != start.step + 1 or length_ns <= 0 or paused_ns > length_ns / 10:
+        if paused_ns > length_ns / 10:
             continue
-        if agent.lead_in_step is None or start.step < agent.lead_in_step:
+        if agent.lead_in_step is None or step < agent.lead_in_step:
             before.append(length_ns / 1e6)
         elif agent.first_step is None or agent.end_step is None:
             continue
-        elif agent.first_step <= start.step < agent.end_step:
+        elif agent.first_step <= step < agent.end_step:
             during.append(length_ns / 1e6)
-        elif start.step > agent.end_step:
+        elif step > agent.end_step:
             after.append(length_ns / 1e6)
     longest_ns = max((pause.duration_ns for pause in agent.own_pauses), default=None)
     return Overhead(

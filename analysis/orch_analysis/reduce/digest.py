@@ -21,7 +21,7 @@ from orch_analysis.spans import Ints
 from orch_analysis.stacks.code import Framework
 
 # Raise this whenever a field or its meaning changes.
-DIGEST_VERSION = 8
+DIGEST_VERSION = 9
 _HEADER = f"orch-digest {DIGEST_VERSION}\n".encode()
 _CHECKSUM_BYTES = 4
 _BODY_AT = len(_HEADER) + _CHECKSUM_BYTES
@@ -181,6 +181,8 @@ class Steps(Struct, kw_only=True):
     """By step: the time in `Part.PYTHON` that was spent inside torch's operators."""
     forward_calls: Ints | None = None
     """By step: how many operators and modules the host called in the forward phase."""
+    busy_ns: Ints | None = None
+    """By step: the time in which the GPU ran anything but collectives."""
     fp32_ns: Ints | None = None
     """By step: the time in fp32 matrix kernels on a GPU that has tensor cores."""
 
@@ -232,7 +234,7 @@ class HistoryDigest(Course, kw_only=True):
 
     @property
     def on_gpu(self) -> bool:
-        return any(reading.gpu_bytes for reading in self.readings[-1:])
+        return any(self.series.get("gpu_bytes", ()))
 
 
 class HistoryOutline(Struct, kw_only=True):
@@ -290,7 +292,7 @@ class RankDigest(Struct, kw_only=True):
     blocks: int = 0
     """How many thread blocks its compute kernels ran in all steps, or 0 if that is not recorded."""
     lacks_kernels: bool = False
-    """The trace has launches and no kernels, so its time cannot be accounted for."""
+    """The rank uses a GPU and its trace has no usable kernel, so its time cannot be divided."""
     ranges: list[NamedRange] = []
     history_ms: list[float] = []
     """The mean step time in successive segments before any profiler ran, oldest first."""

@@ -53,7 +53,7 @@ def reduce_history(history: RankHistory) -> HistoryDigest:
         time_ns=history.time_ns,
         segments=segments,
         long_steps=long_steps,
-        readings=history.readings,
+        series=history.series,
         limits=history.limits,
         pending=numbered(pending),
         places=list(numbers),

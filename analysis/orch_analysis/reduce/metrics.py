@@ -19,7 +19,7 @@ from orch_analysis.schema.records import GpuDevice, NodeRecord
 
 Row = dict[str, Any]
 
-DIGEST_VERSION = 1
+DIGEST_VERSION = 2
 MAX_CHART_POINTS = 120
 # The column that holds the mean power by a GPU's energy counter.
 COUNTED_POWER = "counted_power_w"
@@ -201,6 +201,7 @@ def _gpu(device: GpuDevice, rows: list[Row], node: NodeRecord) -> GpuSummary:
         energy_wh_per_step=energy_wh / node.steps if energy_wh is not None and node.steps else None,
         throttled_pct=_throttled([row for row in rows if row["clock_events"] is not None]),
         unavailable=device.unavailable,
+        other_processes=device.other_processes,
     )
 
 

@@ -42,14 +42,19 @@ def outline_of(digest: RankDigest) -> Outline:
 
 def history_outline(history: HistoryDigest) -> HistoryOutline:
     """Return the outline of a history that holds at least one step."""
-    segments, readings = history.segments, history.readings
+    segments = history.segments
     steps = sum(segment.steps for segment in segments)
     edges = [*(segment.first_step for segment in segments), history.step]
     totals = [0, *accumulate(segment.own_steps for segment in segments)]
     # Between two equal totals, interpolation needs no others.
     bends = [at for at in range(len(edges)) if len(set(totals[max(at - 1, 0) : at + 2])) > 1]
+    host, loader, gpu = (
+        {step: size for step, _, size in history.column(f"{memory}_bytes")}
+        for memory in get_args(Memory)
+    )
     sizes = [
-        (r.step, (r.host_bytes or 0) + (r.loader_bytes or 0), r.gpu_bytes or 0) for r in readings
+        (step, host.get(step, 0) + loader.get(step, 0), gpu.get(step, 0))
+        for step, _, _ in history.column("step")
     ]
     return HistoryOutline(
         first_step=edges[0],
@@ -62,8 +67,7 @@ def history_outline(history: HistoryDigest) -> HistoryOutline:
 
 
 def _gain_bytes(history: HistoryDigest, memory: Memory) -> int:
-    read = (getattr(reading, f"{memory}_bytes") for reading in history.readings)
-    sizes: list[int] = [size for size in read if size is not None]
+    sizes = [size for _, _, size in history.column(f"{memory}_bytes")]
     return sizes[-1] - min(sizes) if sizes else 0
 
 

@@ -58,6 +58,7 @@ from orch_analysis.schema.records import AgentRecord, Pause, RankRecord
 from orch_analysis.spans import Ints, Spans, is_any, lengths, rows_where
 
 CUT_OFF = "the trace is cut off"
+NO_KERNELS = "the job uses a GPU, and its trace has no kernel with a time"
 
 MAX_TABLE_ROWS = 100
 MAX_HOLDERS = 5
@@ -112,9 +113,9 @@ def reduce_rank(folder: Path) -> RankDigest:
         add_agent(digest, agent, record)
         digest.overhead = overhead(agent, _raw_bytes(folder, record))
         digest.warnings += overrun(digest.overhead, record.max_pause_s)
-        intervals = list(stack_intervals(agent)) or None
+        intervals = list(stack_intervals(agent, record.untraced_steps)) or None
     if (path := folder / records.trace_name(record.rank)).exists():
-        _add_trace_file(digest, path, agent)
+        _add_trace_file(digest, path, record)
     if (path := folder / RANK_HISTORY).exists():
         _add_history_file(digest, path)
     digest.process = reduce_process(folder, record.start_ns, record.end_ns)
@@ -140,7 +141,7 @@ def _read_record(path: Path) -> RankRecord:
         raise InputError(f"{path} cannot be read ({error}). Fetch the session again.") from None
 
 
-def _add_trace_file(digest: RankDigest, path: Path, agent: AgentRecord | None) -> None:
+def _add_trace_file(digest: RankDigest, path: Path, record: RankRecord) -> None:
     try:
         trace = read_trace(path)
     except InputError as error:
@@ -148,7 +149,7 @@ def _add_trace_file(digest: RankDigest, path: Path, agent: AgentRecord | None) -
         return
     digest.partial_reason = CUT_OFF if trace.cut_off else None
     digest.warnings += trace.warnings
-    add_trace(digest, trace, agent)
+    add_trace(digest, trace, record.agent)
 
 
 def _add_history_file(digest: RankDigest, path: Path) -> None:
@@ -176,7 +177,9 @@ def add_trace(digest: RankDigest, trace: Trace, agent: AgentRecord | None = None
     digest.operators = operators.top_operators(tree, MAX_TABLE_ROWS)
     digest.kernels = operators.top_kernels(events, MAX_TABLE_ROWS)
     digest.launched_ns = operators.top_launchers(tree, MAX_TABLE_ROWS)
-    _note_defects(digest, events)
+    _note_defects(digest, events, uses_gpu=bool(agent and agent.on_gpu))
+    if digest.lacks_kernels:
+        return None
     if not trace.duration_ns.any():
         return None
     if stepping.has_no_whole_step(events):
@@ -222,17 +225,19 @@ def add_trace(digest: RankDigest, trace: Trace, agent: AgentRecord | None = None
     return Reduced(tree, modules, steps, host_steps, by_part, comms)
 
 
-def _note_defects(digest: RankDigest, events: Events) -> None:
+def _note_defects(digest: RankDigest, events: Events, *, uses_gpu: bool) -> None:
     if events.overruns:
         digest.warnings.append(
             f"{events.overruns} kernels are recorded as longer than their stream allows. "
             "Each was taken to end when the next began."
         )
-    if not len(events.gpu) and events.named(events.runtime, _LAUNCH).any():
-        digest.lacks_kernels = True
+    has_launches = events.named(events.runtime, _LAUNCH).any()
+    digest.lacks_kernels = not len(events.gpu) and bool(has_launches or uses_gpu)
+    if digest.lacks_kernels:
+        digest.partial_reason = NO_KERNELS
         digest.warnings.append(
-            "The trace has kernel launches and no kernels, as when CUPTI fails to start, "
-            "so it was left out of the verdict."
+            "The trace has no usable kernels, so it was left out of the verdict. CUPTI may have "
+            "failed to start, or another trace stopped before this one was saved."
         )
 
 
@@ -267,6 +272,8 @@ def _add_device_evidence(
         cause: operators.top_holders(tree, calls, time_ns, MAX_HOLDERS)
         for cause, (calls, time_ns) in held.items()
     }
+    working = events.gpu[~events.has(events.gpu, Tag.COMM_KERNEL)]
+    steps.busy_ns = covered_by_step(events.spans(working), steps)
     steps.fp32_ns = covered_by_step(events.spans(fp32), steps)
     in_steps = stepping.step_at(steps, events.start[events.compute]) >= 0
     digest.blocks = int(events.trace.blocks[events.compute[in_steps]].sum(dtype=float))

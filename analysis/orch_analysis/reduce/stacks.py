@@ -188,7 +188,7 @@ def _working_thread(threads: dict[Thread, _Sliced], role: Role, record: RankReco
 
 def _pack(roles: dict[Role, _Sliced], record: RankRecord, warnings: list[str]) -> StackDigest:
     steps = sorted({step for step, _ in roles["rank"] if step is not None})
-    apart = set(steps[:MAX_STEPS_KEPT_APART])
+    apart = set(steps[-MAX_STEPS_KEPT_APART:])
     stand_ins = _stand_ins(added(weights for role in roles.values() for weights in role.values()))
     stacks: dict[Stack, int] = {}
     slices: dict[tuple[Role, int | None, str], Counter[int]] = defaultdict(Counter)

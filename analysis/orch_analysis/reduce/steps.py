@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from orch_analysis.read.trace.model import ABSENT, Kind
 from orch_analysis.reduce.digest import Steps, StepSource
 from orch_analysis.reduce.events import Events, Tag
-from orch_analysis.schema.records import AgentRecord
+from orch_analysis.schema.records import AgentRecord, step_spans
 from orch_analysis.spans import Ints, distinct, is_any
 
 MAX_STEPS = 2000
@@ -96,15 +96,11 @@ def _between(marks_ns: Ints, source: StepSource) -> Steps:
 def boundary_steps(agent: AgentRecord) -> Steps | None:
     """Return the window's steps as the agent timed them, for a session without a trace."""
     window = range(agent.first_step or 0, agent.end_step or 0)
-    pairs = [(a, b) for a, b in pairwise(agent.boundaries) if a.step in window]
-    pairs = [(a, b) for a, b in pairs if b.step == a.step + 1 and b.time_ns > a.time_ns]
-    if not pairs:
+    spans = [span for span in step_spans(agent.boundaries) if span.step in window]
+    if not spans:
         return None
-    return Steps(
-        numbers=[a.step for a, _ in pairs],
-        start_ns=np.array([a.time_ns for a, _ in pairs]),
-        end_ns=np.array([b.time_ns for _, b in pairs]),
-    )
+    numbers, start_ns, end_ns = np.array(spans).T
+    return Steps(numbers=numbers.tolist(), start_ns=start_ns, end_ns=end_ns)
 
 
 def first_steps(steps: Steps, count: int) -> Steps:

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 from orch_analysis.schema.findings import Finding, Share
 
@@ -59,8 +60,8 @@ class LongStep(Struct, array_like=True):
         return (self.duration_ns - self.usual_ns) / 1e6
 
 
-class Reading(Struct, array_like=True):
-    """The rank's memory and running totals at the start of a step."""
+class _Reading(Struct, array_like=True):
+    """A row of the series, as the first releases stored it."""
 
     step: Count
     time_ns: Count
@@ -90,19 +91,36 @@ class Course(Struct, kw_only=True):
     segments: Annotated[list[Segment], _FEW] = []
     long_steps: Annotated[list[LongStep], _FEW] = []
     """The newest and the longest."""
-    readings: Annotated[list[Reading], _FEW] = []
+    series: Annotated[dict[str, Annotated[list[Count | None], _FEW]], Meta(max_length=64)] = {}
+    """The probes' readings, as columns by name. `step` and `time_ns` say when each was taken."""
     limits: Annotated[list[MemoryLimit], _FEW] = []
     pending: _Samples = []
     """The stacks of the step that has not ended, at even intervals."""
 
+    def column(self, name: str) -> list[tuple[int, int, int]]:
+        """Return the step, the time and the value of each reading of a series."""
+        columns = (self.series.get(key, ()) for key in ("step", "time_ns", name))
+        rows = zip(*columns, strict=False)
+        return [(step or 0, at or 0, value) for step, at, value in rows if value is not None]
 
-class RankHistory(Course, kw_only=True):
+
+class RankHistory(Course, kw_only=True, omit_defaults=True):
     """A rank's history as its agent gives it."""
 
     frames: list[tuple[str, str, int | None]] = []
     """File, function and line."""
     stacks: list[list[Count]] = []
     """Indices into `frames`, outermost first."""
+    readings: Annotated[list[_Reading], _FEW] = []
+    """Only in the first releases' files. They are moved to `series` as such a file is read."""
+
+    def __post_init__(self) -> None:
+        if self.readings:
+            columns = map(list, zip(*map(astuple, self.readings), strict=True))
+            self.series, self.readings = (
+                dict(zip(_Reading.__struct_fields__, columns, strict=True)),
+                [],
+            )
 
 
 class HistoryPoint(Struct, kw_only=True):

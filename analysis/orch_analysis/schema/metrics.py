@@ -5,7 +5,7 @@ A stored format: add fields with defaults, and never rename or remove one.
 
 from msgspec import Struct
 
-from orch_analysis.schema.records import BusyProcess
+from orch_analysis.schema.records import BusyProcess, GpuProcess
 
 
 class MetricStats(Struct):
@@ -26,6 +26,7 @@ class GpuSummary(Struct, kw_only=True):
     throttled_pct: dict[str, float] | None
     """For each reason seen, the share of the window in which it held the clocks down."""
     unavailable: dict[str, str]
+    other_processes: list[GpuProcess] | None = None
 
 
 class NodeSummary(Struct, kw_only=True):

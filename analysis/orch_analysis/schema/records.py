@@ -4,7 +4,10 @@ These are a stored format: add fields with defaults, and never rename or remove 
 Unix nanoseconds on the clock of the node that took them, as it stood when the session began.
 """
 
-from typing import Literal
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import median
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -55,6 +58,46 @@ class Boundary(Struct, omit_defaults=True):
     """Total CPU time of the training and autograd threads. It is read only during a session."""
     runqueue_wait_ns: int | None = None
     """Total time for which those threads were ready to run and had no core."""
+    gpu_time_ns: int | None = None
+    """When the GPU got there, once that is known. It may be early, but by the same for all."""
+
+    @property
+    def finished_ns(self) -> int:
+        return self.gpu_time_ns or self.time_ns
+
+
+class StepSpan(NamedTuple):
+    step: int
+    start_ns: int
+    end_ns: int
+
+    @property
+    def ms(self) -> float:
+        return (self.end_ns - self.start_ns) / 1e6
+
+
+def finished(boundaries: Sequence[Boundary]) -> Sequence[Boundary]:
+    """Return the boundaries that the GPU is known to have reached, or all if it timed no step."""
+    on_gpu = [boundary for boundary in boundaries if boundary.gpu_time_ns]
+    return on_gpu if len(on_gpu) > 1 else boundaries
+
+
+def step_spans(boundaries: Sequence[Boundary]) -> list[StepSpan]:
+    """Return the finished steps, on the GPU's clock where there is one: a host runs ahead."""
+    pairs = pairwise(finished(boundaries))
+    spans = (
+        StepSpan(a.step, a.finished_ns, b.finished_ns) for a, b in pairs if b.step == a.step + 1
+    )
+    return [span for span in spans if span.ms > 0]
+
+
+def idle_s(boundaries: Sequence[Boundary], now_ns: int) -> float | None:
+    """Return the time since the last step, less what the GPU needs for those that were queued."""
+    if not boundaries:
+        return None
+    queued = boundaries[-1].step - finished(boundaries)[-1].step
+    usual_ms = median([span.ms for span in step_spans(boundaries)] or [0]) if queued else 0
+    return max((now_ns - boundaries[-1].time_ns) / 1e9 - queued * usual_ms / 1000, 0)
 
 
 class Pause(Struct):
@@ -95,8 +138,14 @@ class AgentRecord(Struct, kw_only=True):
     own_pauses: list[Pause]
     ranges: list[RangeTiming] = []
     ended_early: str | None = None
+    on_gpu: bool = False
     setup: dict[str, str] = {}
     """Versions, and a fixed list of settings."""
+
+    @property
+    def reached_a_limit(self) -> bool:
+        """Return whether the window ended between two steps, since another would not have fit."""
+        return (self.ended_early or "").startswith("it reached the ")
 
 
 class StackFile(Struct, kw_only=True):
@@ -125,10 +174,21 @@ class RankRecord(Struct, kw_only=True):
     start_ns: int
     end_ns: int
     """The window. Samplers outside the process start before it and stop after it."""
+    sampled_ns: int | None = None
+    """Since when all of those were running. Steps from then to the lead-in were not traced."""
     gpu_uuids: list[str] = []
     agent: AgentRecord | None = None
     stacks: list[StackFile] = []
     max_pause_s: float | None = None
+
+    @property
+    def untraced_steps(self) -> range:
+        """Return the steps before the lead-in that the outside samplers saw whole."""
+        agent, since_ns = self.agent, self.sampled_ns
+        if agent is None or since_ns is None or agent.lead_in_step is None:
+            return range(0)
+        later = (boundary.step for boundary in agent.boundaries if boundary.time_ns >= since_ns)
+        return range(next(later, agent.lead_in_step), agent.lead_in_step)
 
 
 class BusyProcess(Struct, kw_only=True):
@@ -141,12 +201,21 @@ class BusyProcess(Struct, kw_only=True):
     """`job` is a profiled rank itself or its loader worker."""
 
 
+class GpuProcess(Struct, kw_only=True):
+    """A process that holds memory on a GPU, and is no rank that was profiled there."""
+
+    pid: int
+    name: str
+    memory_bytes: int | None
+
+
 class GpuDevice(Struct, kw_only=True):
     uuid: str
     name: str | None
     ranks: list[int] = []
     unavailable: dict[str, str] = {}
     """The reason for each column that NVML would not give."""
+    other_processes: list[GpuProcess] | None = None
 
 
 class NodeRecord(Struct, kw_only=True):
@@ -157,7 +226,8 @@ class NodeRecord(Struct, kw_only=True):
     cpu_count: int | None
     start_ns: int
     end_ns: int
+    """The steps that were sampled before the trace, if they took a second, or else the window."""
     steps: int | None = None
-    """How many steps the window holds."""
+    """How many steps that time holds."""
     busiest: list[BusyProcess] = []
     gpus: list[GpuDevice] = []

@@ -9,7 +9,7 @@ Role = Literal["rank", "loader"]
 ROLES: tuple[Role, ...] = ("rank", "loader")
 
 MAX_STEPS_KEPT_APART = 256
-"""A digest pools the samples of all later steps, which bounds its size."""
+"""A digest pools the samples of all earlier steps, which bounds its size."""
 
 
 class Frame(NamedTuple):

@@ -276,6 +276,8 @@ class Summary(Struct, kw_only=True):
     modules: list[ModuleTime] = []
     """Callers first. It needs `--modules`, or compiled regions."""
     flops: Flops | None = None
+    gpu_busy_pct: float | None = None
+    """The share of a usual, unprofiled step in which the median rank's GPU works."""
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Summary"], tuple[bytes]]:
         """Pickle as JSON, in which a large summary passes between processes five times faster."""

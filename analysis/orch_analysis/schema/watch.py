@@ -27,7 +27,7 @@ class Raised(Struct, kw_only=True):
 
 
 class Pulse(Struct, kw_only=True):
-    """A rank at one moment, as its agent gives it. An older agent gives only its steps."""
+    """A rank at one moment, as its agent gives it."""
 
     time_ns: Count
     step: Count

@@ -98,7 +98,7 @@ class Origin(NamedTuple):
 def origin(file: str) -> Origin:
     """Return whether a file belongs to the project, an installed package or Python itself."""
     path = file.replace("\\", "/")
-    if not path or _GENERATED.search(path):
+    if not path or (_GENERATED.search(path) and not path.startswith("<injected>/")):
         return Origin("python", "", path)
     if installed := _INSTALLED.match("/" + path):
         return Origin("installed", installed[2], installed[1])
@@ -240,4 +240,6 @@ def waits_for_autograd(stack: Stack) -> bool:
 
 def is_called_from_native(stack: Stack) -> bool:
     """Return whether the stack's thread was started by native code, as autograd's threads are."""
-    return bool(stack) and stack[0].function.rpartition(".")[2] not in _PYTHON_ROOTS
+    if not stack or origin(stack[0].file).package == "orch_agent":
+        return False
+    return stack[0].function.rpartition(".")[2] not in _PYTHON_ROOTS

@@ -191,7 +191,7 @@ def _select(
     elif steps is None:
         length = len(digest.steps)
     else:
-        length = len(set(steps).intersection(digest.steps[:MAX_STEPS_KEPT_APART]))
+        length = len(set(steps).intersection(digest.steps[-MAX_STEPS_KEPT_APART:]))
     weights = weights_of(digest, role, steps, labels)
     work = {stack: ns for stack, ns in weights.items() if _is_work(stack, role, activity_name)}
     return _Selected(Counter(work), length)

@@ -192,7 +192,11 @@ def _line(ledger: Ledger, loss: Loss) -> Line | None:
         own = np.full(len(ledger.steps), loss.culprits[position]) if whole else struck[position]
         for picks, columns in (culprits, own), (peers, ~own):
             if stacks and columns.any():
-                steps = None if whole else ledger.own_steps(position, np.flatnonzero(columns))
+                steps = (
+                    None
+                    if whole or columns.all()
+                    else ledger.own_steps(position, np.flatnonzero(columns))
+                )
                 picks.append(Pick(stacks, steps))
     if not culprits:
         return None

@@ -15,7 +15,9 @@ def sampled_ledger(job: AlignedRanks) -> Ledger | None:
     # A process that never runs a backward pass may be no training loop at all.
     if not any("backward" in outline.activities_ns for _, outline in sampled):
         return None
-    on_gpu = any(node.gpus for node in job.nodes.values())
+    on_gpu = any(node.gpus for node in job.nodes.values()) or any(
+        d.lacks_kernels for d, _ in sampled
+    )
     shares = np.zeros((len(sampled), 1, len(Part)))
     lengths_ms, counts = [], []
     for position, (digest, outline) in enumerate(sampled):

@@ -36,7 +36,10 @@ _MAX_VALUES = 500_000
 
 # For each column: the chart's title, its unit, and the divisor that converts to that unit.
 _METRICS = {
-    "utilization_pct": ("GPU busy", "%", 1),
+    "busy_pct": ("GPU busy", "%", 1),
+    "tensor_pct": ("Tensor cores active", "%", 1),
+    "memory_bandwidth_pct": ("GPU memory bandwidth", "%", 1),
+    "utilization_pct": ("NVML's utilisation, which lags", "%", 1),
     "memory_used_bytes": ("GPU memory", "GB", 1e9),
     "power_w": ("GPU power", "W", 1),
     "temperature_c": ("GPU temperature", "°C", 1),

@@ -373,12 +373,15 @@ def gpus(summary: Summary, rows: int | None) -> Table:
         [
             Column("GPU", lambda gpu: gpu.name or gpu.uuid, is_text=True),
             Column("ranks", lambda gpu: ranges(gpu.ranks, limit=1)),
-            reading("busy %", "utilization_pct"),
+            reading("busy %", "busy_pct"),
+            reading("tensor %", "tensor_pct"),
+            reading("NVML %", "utilization_pct"),
             Column("memory", lambda gpu: byte_size(_mean(gpu.metrics, "memory_used_bytes"))),
             reading("W", "power_w"),
             Column("Wh/step", lambda gpu: gpu.energy_wh_per_step),
             reading("deg C", "temperature_c"),
             Column("throttled %", throttled),
+            Column("other processes", lambda gpu: len(gpu.other_processes or ()) or None),
         ],
         f"{rows} of {len(every):,}, most throttled first; --json has all."
         * (every[:rows] != every),

@@ -86,8 +86,9 @@ def find_run(
         raise
     if not any(process.has_agent for process in run.ranks.values()):
         raise InputError(
-            f"Job {run.names[0]!r} has no agent, so it keeps no history. Start it with `orch run`, "
-            "or give it one with `orch profile --inject`."
+            run.mismatch
+            or f"Job {run.names[0]!r} has no agent, so it keeps no history. Start it with "
+            "`orch run`, or give it one with `orch profile --inject`."
         )
     return FoundRun.running(run, read(run.ranks))
 
@@ -173,8 +174,5 @@ def _warnings(rank_count: int, histories: Histories) -> list[str]:
         if isinstance(history, str):
             reasons[f"No history, because {history}."].append(rank)
         elif not history.segments:
-            reasons["No step has been made yet."].append(rank)
-        elif not history.readings:
-            text = "The agent is older, or ORCH_HISTORY is 0, so only recent step times are known."
-            reasons[text].append(rank)
+            reasons["No step has been made yet, or ORCH_HISTORY is 0."].append(rank)
     return [f"{capitalised(name_ranks(ranks))}: {text}" for text, ranks in reasons.items()]

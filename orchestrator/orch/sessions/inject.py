@@ -41,7 +41,8 @@ class Injection:
         self.warnings: list[str] = []
 
     def run(self) -> None:
-        bare = {rank: one for rank, one in self._selection.ranks.items() if not one.has_agent}
+        ranks = self._selection.ranks.items()
+        bare = {rank: one for rank, one in ranks if not (one.has_agent or one.agent_mismatch)}
         if not bare:
             return
         self._report("checking that the ranks can take the agent")

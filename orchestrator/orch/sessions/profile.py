@@ -167,7 +167,7 @@ class ProfileRun(WatchingRun):
         has_agent = any(process.has_agent for process in processes)
         # A single process with no agent may be anything, and need not be making steps at all.
         self._may_be_hung = is_stalled or (not has_agent and len(processes) > 1)
-        if not has_agent:
+        if not has_agent and not self._selection.run.mismatch:
             start = f"start it with `orch run --job {self.manifest.job} -- COMMAND`"
             may_inject = not (self.spec.inject or self.spec.names_processes)
             self.manifest.warnings.append(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from orch.errors import InputError
 from orch_analysis.schema.service import Job
-from orch_analysis.wording import format_ranks
+from orch_analysis.wording import format_ranks, name_ranks
 from orch_workers.discovery import RankProcess
 from orch_workers.options import parse_ranks
 from orch_workers.spec import SessionSpec
@@ -35,6 +35,17 @@ class Run:
     def lead(self) -> RankProcess | None:
         """Return the first rank whose agent answers. Its step times stand for the run's."""
         return next((process for process in self.ranks.values() if process.agent), None)
+
+    @property
+    def mismatch(self) -> str | None:
+        """Return a sentence on the ranks whose agent is from another release, if there are any."""
+        reasons = {r: one.agent_mismatch for r, one in self.ranks.items() if one.agent_mismatch}
+        if not reasons:
+            return None
+        return (
+            f"On {name_ranks(reasons)}, orch takes only stacks and metrics, because "
+            f"{reasons[min(reasons)]}."
+        )
 
     def describe(self, lost_pct: float | None = None) -> Job:
         agents = [process.agent for process in self.ranks.values() if process.agent]
@@ -151,6 +162,7 @@ def _run(key: tuple[object, ...], members: list[RankProcess]) -> Run:
         ranks=dict(sorted((ranks | numbered).items())),
         world_size=max(sizes, default=None),
     )
+    run.warnings += filter(None, [run.mismatch])
     if numbered and len(members) > 1:
         legend = _some([f"{n} is pid {p.pid} on {p.node}" for n, p in numbered.items()])
         run.warnings.append(

@@ -15,6 +15,10 @@ PATIENCE_S = 10
 DEFAULT_DURATION_S = 3
 _FEWEST_STEPS, _MOST_STEPS = 5, 100
 _LONGEST_DEFAULT_S = 60
+# A GPU's steps are regular, so few are traced: five, or three if those hold over this many events.
+# Stopping that many pauses a rank for about 0.3 s.
+_FEWEST_GPU_STEPS, _MOST_GPU_STEPS, _GPU_EVENTS = 3, 5, 27_000
+_EVENTS_PER_ALLOCATION = 8
 # A window outlasts a checkpoint or an evaluation this long. After that, the job may be hung.
 _LONGEST_STALL_S = 30
 
@@ -49,9 +53,17 @@ def plan_window(
         offsets[rank] += front - at[rank]
         at[rank] = front
 
+    is_default = not (spec.steps or spec.duration_s)
+    is_traced = bool(spec.in_process_samplers)
+    is_brief = is_default and is_traced and any(agent.on_gpu for agent in agents.values())
+    # A brief trace is too short to sample, so the steps before it are, at the job's own speed.
+    margin_s += DEFAULT_DURATION_S * is_brief
     trial = max(at[rank] + _steps_beyond(agents[rank], margin_s) for rank in agents)
     first_step = trial + 1 + spec.warmup_steps if spec.start_step is None else spec.start_step
-    steps = spec.steps or (None if spec.duration_s else _default_steps(median(step_s.values())))
+    usual_s, steps = median(step_s.values()), spec.steps
+    if is_default:
+        steps = _gpu_steps(agents.values()) if is_brief else _host_steps(usual_s)
+        steps = max(2, min(steps, int(_LONGEST_DEFAULT_S / usual_s)))
     slowest_s = max(step_s.values())
     lead_s = (first_step - min(at.values())) * slowest_s
     expected_s = lead_s + (spec.duration_s or 0) + (steps or 1) * slowest_s
@@ -70,9 +82,16 @@ def plan_window(
 def _steps_beyond(agent: AgentStatus, margin_s: float) -> int:
     """Return how many steps ahead the first boundary is that is at least `margin_s` away."""
     step_s = agent.step_s or margin_s
-    return math.ceil((min(agent.since_step_s or 0, step_s) + margin_s) / step_s)
+    # A host that runs ahead makes its steps in bursts.
+    burst = agent.step - agent.finished_step
+    return burst + math.ceil((min(agent.since_step_s or 0, step_s) + margin_s) / step_s)
 
 
-def _default_steps(step_s: float) -> int:
-    steps = min(max(round(DEFAULT_DURATION_S / step_s), _FEWEST_STEPS), _MOST_STEPS)
-    return max(2, min(steps, int(_LONGEST_DEFAULT_S / step_s)))
+def _host_steps(step_s: float) -> int:
+    return min(max(round(DEFAULT_DURATION_S / step_s), _FEWEST_STEPS), _MOST_STEPS)
+
+
+def _gpu_steps(agents: Iterable[AgentStatus]) -> int:
+    allocations = max(agent.allocations_per_step or 0 for agent in agents)
+    fitting = int(_GPU_EVENTS / max(allocations * _EVENTS_PER_ALLOCATION, 1))
+    return min(max(fitting, _FEWEST_GPU_STEPS), _MOST_GPU_STEPS)

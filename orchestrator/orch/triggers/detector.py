@@ -22,6 +22,7 @@ from orch_analysis.history.alarms import Alarm
 from orch_analysis.history.endings import STOP_GRACE_S, how_ended, outcome
 from orch_analysis.reduce.digest import HistoryDigest
 from orch_analysis.schema.hang import WATCH_RECORD
+from orch_analysis.schema.records import finished
 from orch_analysis.schema.summary import Summary
 from orch_analysis.schema.watch import Pulse
 from orch_analysis.verdict import limits
@@ -74,7 +75,8 @@ class Tripwire:
     def _follow(self, lead: Pulse, now_s: float) -> bool:
         """Look for a long step or a slower pace. Return whether the rank has made a step."""
         before, pace_s = self._latest, median_step_s(lead)
-        self._latest = step, time_ns = lead.boundaries[-1].step, lead.boundaries[-1].time_ns
+        last = finished(lead.boundaries)[-1]
+        self._latest = step, time_ns = last.step, last.finished_ns
         if before is None or pace_s is None or step == before[0]:
             return False
         self._paces_s.append(pace_s)

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from statistics import median
 
 from orch.sessions.controller import Controller
 from orch.sessions.runs import Run, group_runs, run_key
 from orch_analysis.align.steps import common_numbers
 from orch_analysis.history.run import moment
+from orch_analysis.schema.records import finished, step_spans
 from orch_analysis.schema.watch import Ending, Pulse
 from orch_storage import layout
 from orch_workers.monitor.node import Key, Orders, RankReport
@@ -76,11 +76,11 @@ class Launch:
 
     def lag_s(self) -> float | None:
         """Return how long after the first rank the last one ends a step."""
-        boundaries = {rank: pulse.boundaries for rank, pulse in self.pulses.items()}
+        boundaries = {rank: finished(pulse.boundaries) for rank, pulse in self.pulses.items()}
         numbers, ends_ns = common_numbers(boundaries), defaultdict(list)
         for rank, own in boundaries.items():
             for boundary in own:
-                ends_ns[numbers[rank].get(boundary.step)].append(boundary.time_ns)
+                ends_ns[numbers[rank].get(boundary.step)].append(boundary.finished_ns)
         ends_ns.pop(None, None)
         shared = [times for times in ends_ns.values() if len(times) == len(boundaries)]
         return median(max(times) - min(times) for times in shared) / 1e9 if shared else None
@@ -88,8 +88,8 @@ class Launch:
 
 def median_step_s(pulse: Pulse) -> float | None:
     """Return the median of the rank's last few steps."""
-    lengths_ns = [end.time_ns - start.time_ns for start, end in pairwise(pulse.boundaries)]
-    return median(lengths_ns) / 1e9 if lengths_ns else None
+    lengths_ms = [span.ms for span in step_spans(pulse.boundaries)]
+    return median(lengths_ms) / 1000 if lengths_ms else None
 
 
 class Launches:

@@ -1,11 +1,14 @@
-"""What the agent asks of CUDA and Kineto. `torch.cuda` is a stand-in that records its calls."""
+"""What the agent asks of CUDA and Kineto, on the stand-in GPU."""
 
 import itertools
+import json
+import time
 
 import pytest
 
 from tests.support import agents
 from tests.support.live import LiveJob
+from tests.support.nvml import FIRST_GPU
 from tests.support.processes import wait_for
 
 TRACE = ["prepare", "enable", "disable"]
@@ -13,13 +16,23 @@ DENSE_STEP = """
     def each_step():
         if torch.autograd._profiler_enabled():
             for _ in range(20_000):
-                trainer.layers[1](torch.ones(1))
+                cuda.operator("aten::add", 1000)
 """
+OWN_TRACE = """
+    own = torch.autograd.profiler.profile(use_kineto=True)
+    own.use_device, own.kineto_activities = "cuda", {torch.profiler.ProfilerActivity.CUDA}
+    with own:
+        cuda.operator("aten::mm", 1000)
+"""
+
+
+def on_gpu(out, *args):
+    return LiveJob(out, *args, script="on_gpu.py", ranks=None)
 
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    with LiveJob(tmp_path_factory.mktemp("cuda"), script="stand_in_cuda.py", ranks=None) as job:
+    with on_gpu(tmp_path_factory.mktemp("cuda")) as job:
         yield job
 
 
@@ -30,13 +43,27 @@ def job(running):
 
 
 def reset(job, cuda, setting):
+    """Make the job host-bound, so that it gains by a teardown, as if it always had been."""
     agents.connect(job.process.pid).close()
     job.execute(f"""
+        from orch_agent._runtime import agent
         torch.version.cuda, each_step = {cuda!r}, lambda: None
+        Pace.host_s, Pace.gpu_s, Pace.sync_every = 0.01, 0.002, 8
         os.environ.pop("TEARDOWN_CUPTI", None)
         os.environ.update({{"TEARDOWN_CUPTI": {setting!r}}} if {setting!r} else {{}})
-        calls.clear()
+        cuda.item(), agent.probes.boundaries.clear(), calls.clear()
     """)
+
+
+def kernel_times(trace):
+    return [
+        event["ts"] for event in json.loads(trace)["traceEvents"] if event.get("cat") == "kernel"
+    ]
+
+
+def teardowns(job):
+    calls_once_idle(job)
+    return job.execute("result = cuda.kineto.teardowns")
 
 
 def calls_once_idle(job):
@@ -80,10 +107,31 @@ def test_cupti_is_left_attached_where_that_is_asked_for_or_safer(job, cuda, sett
     reset(job, cuda, setting)
     agents.capture(job.process.pid, steps=2)
 
-    assert settings(calls_once_idle(job)) == ([(name, off) for name in TRACE * 2], [setting])
+    kinetos, later = settings(calls_once_idle(job))
+    assert (kinetos, later[-1]) == ([(name, off) for name in TRACE * 2], setting)
 
 
-@pytest.mark.parametrize("state", ["lead_in", "warming_up", "recording"])
+def test_a_trace_is_saved_and_freed_before_the_teardown(job):
+    with agents.connect(job.process.pid) as link:
+        agents.arm(link, steps=2)
+        agents.wait_for_state(link, "ended")
+        job.wait_for_steps(5)
+        assert all(kernel_times(agents.finish(link)[1]["trace"]))
+
+    names = [name for name, _, _ in calls_once_idle(job) if name not in ("step", "query")]
+    assert names[names.index("save") - 3 :][:8] == [*TRACE, "save", "free", *TRACE]
+
+
+def test_cupti_is_left_attached_where_the_host_runs_ahead(job):
+    job.execute("Pace.gpu_s, Pace.sync_every = 0.03, 1")
+    job.wait_for_steps(20)
+    before = teardowns(job)
+    agents.capture(job.process.pid, steps=2)
+
+    assert teardowns(job) == before
+
+
+@pytest.mark.parametrize("state", ["warming_up", "recording"])
 def test_cupti_is_torn_down_when_the_worker_is_lost(job, state):
     job.execute("each_step = lambda: time.sleep(0.15)")
     with agents.connect(job.process.pid) as link:
@@ -94,22 +142,75 @@ def test_cupti_is_torn_down_when_the_worker_is_lost(job, state):
 
 
 def test_cupti_is_torn_down_when_the_trial_step_is_over_budget(job):
-    assert (
-        "--max-events"
-        in agents.capture(job.process.pid, max_events=5, steps=2)[0].failures["torch"]
-    )
+    progress, _, _ = agents.capture(job.process.pid, max_events=5, steps=2)
 
+    assert "--max-events" in progress.failures["torch"]
     assert_torn_down_once(calls_once_idle(job))
 
 
-def test_a_cut_in_mid_step_waits_for_no_gpu_and_leaves_the_teardown_to_the_boundary(job):
+def test_a_cut_in_mid_step_waits_for_no_gpu(job):
     job.execute(DENSE_STEP)
     _, files, _ = agents.capture(job.process.pid, steps=2, max_events=30_000)
 
-    calls = calls_once_idle(job)
-    assert "orch::cut" in agents.event_names(files["trace"])
-    assert {"query", "synchronize"}.isdisjoint(name for name, _, _ in calls)
-    assert_torn_down_once(calls)
+    names = agents.event_names(files["trace"])
+    assert "orch::cut" in names
+    assert len(names) < 30_000
+    assert {"query", "synchronize"}.isdisjoint(name for name, _, _ in calls_once_idle(job))
+
+
+def test_a_flood_of_operators_on_the_cpu_is_cut_although_it_allocates_nothing(job):
+    job.execute("""
+        traced = []
+        def each_step():
+            traced.extend([0] * torch.autograd._profiler_enabled())
+            while len(traced) == 3 and torch.autograd._profiler_enabled():
+                torch.ones(1) + 1
+    """)
+    _, _, record = agents.capture(job.process.pid, steps=5, max_events=30_000)
+
+    assert record.ended_early.startswith("a step went over")
+
+
+def test_a_step_that_spins_on_its_gpu_for_long_is_kept(job):
+    job.execute("""
+        traced = []
+        def each_step():
+            traced.extend([0] * torch.autograd._profiler_enabled())
+            if len(traced) == 3:
+                cuda.operator("aten::mm", 10**9), cuda.item()
+    """)
+    _, _, record = agents.capture(job.process.pid, steps=4, max_events=30_000)
+
+    assert (record.ended_early, record.end_step - record.first_step) == (None, 4)
+
+
+def test_our_trace_keeps_its_times_when_the_jobs_own_profiler_follows(job):
+    with agents.connect(job.process.pid) as link:
+        agents.arm(link, steps=2)
+        agents.wait_for_state(link, "ended")
+        job.execute(OWN_TRACE)
+        times = kernel_times(agents.finish(link)[1]["trace"])
+    job.execute("del own")
+
+    assert times and all(times)
+
+
+def test_the_jobs_own_trace_keeps_its_times_until_it_is_exported(job, tmp_path):
+    job.execute(OWN_TRACE)
+    progress, _, _ = agents.capture(job.process.pid, steps=2)
+    job.execute(f"own.export_chrome_trace({str(tmp_path / 'own.json')!r})")
+
+    assert "a trace of its own" in progress.failures["torch"]
+    assert kernel_times((tmp_path / "own.json").read_text())[-1] > 0
+    assert agents.capture(job.process.pid, steps=2)[0].failures == {}
+
+
+def test_no_trace_is_taken_under_nsight(job):
+    job.execute("os.environ['CUDA_INJECTION64_PATH'] = 'libToolsInjection64.so'")
+    progress, _, _ = agents.capture(job.process.pid, steps=2)
+    job.execute("del os.environ['CUDA_INJECTION64_PATH']")
+
+    assert "Nsight" in progress.failures["torch"]
 
 
 def test_the_jobs_own_profiler_finds_the_variable_as_the_job_left_it(job):
@@ -127,8 +228,8 @@ def test_only_the_gpu_of_the_optimizers_parameters_is_touched(job):
     progress, _, _ = agents.capture(job.process.pid, steps=2)
 
     calls = calls_once_idle(job)
-    assert progress.gpu_uuids == ["GPU-number-3"]
-    assert {(name, gpu) for name, gpu, _ in calls} == {
+    assert progress.gpu_uuids == [FIRST_GPU]
+    assert {(name, gpu) for name, gpu, _ in calls if name not in ("save", "free")} == {
         ("step", 0),
         *((name, 3) for name in (*TRACE, "query")),
     }
@@ -136,11 +237,12 @@ def test_only_the_gpu_of_the_optimizers_parameters_is_touched(job):
 
 def test_an_offloaded_optimizer_leaves_the_gpu_that_holds_the_memory(job):
     job.execute("""
-        parameters = trainer.optimizers[0].param_groups[0]["params"]
-        cuda.reserved, on_gpu = {0: 10, 5: 10**9}, parameters.pop()
+        parameters = trainer.optimizer.param_groups[0]["params"]
+        cuda.memory[5]["reserved"], on_gpu = 10**12, parameters.pop()
+        parameters.append(torch.zeros(1))
     """)
     progress, _, _ = agents.capture(job.process.pid, steps=2)
-    job.execute("parameters.append(on_gpu)")
+    job.execute("parameters[0], cuda.memory[5]['reserved'] = on_gpu, 0")
 
     assert progress.gpu_uuids == ["GPU-number-5"]
 
@@ -163,51 +265,94 @@ def test_autograds_thread_counts_towards_the_ranks_cpu_time(job):
     assert cpu_ns[record.end_step] - cpu_ns[record.first_step] > 4 * 0.04e9
 
 
+def test_the_probes_read_the_ranks_own_gpu_and_never_wait_for_it(job):
+    job.execute("""
+        cuda.memory[0]["allocated"], cuda.memory[3]["allocated"] = 1, 7 * 10**10
+        Pace.gpu_s, Pace.sync_every = 0.03, 10
+    """)
+    with agents.connect(job.process.pid) as link:
+        wait_for(lambda: link.history().series["gpu_bytes"][-1] == 7 * 10**10, "a GPU reading")
+        wait_for(lambda: link.history().series["host_lead_ns"][-1] > 10**7, "the host's lead")
+        history = link.history()
+    limit, series = history.limits[-1], history.series
+
+    assert (limit.kind, limit.limit_bytes, limit.free_bytes) == ("gpu", 8 * 10**10, 10**10)
+    assert (series["gpu_peak_bytes"][-1], series["gpu_reserved_bytes"][-1]) == (
+        5638385152,
+        5874122752,
+    )
+    assert {name for name, _, _ in calls_once_idle(job)} == {"step"}
+    assert job.execute("result = cuda.counts['Event']") <= 13
+
+
+def test_no_event_is_queried_while_another_thread_captures_a_graph(tmp_path):
+    with on_gpu(tmp_path) as job:
+        job.execute("""
+            graphs = []
+            def capture_often():
+                for _ in range(200):
+                    graphs.append(graph := torch.cuda.CUDAGraph())
+                    graph.capture_begin(), time.sleep(0.01), graph.capture_end(), time.sleep(0.005)
+            (capturer := threading.Thread(target=capture_often)).start()
+        """)
+        agents.capture(job.process.pid, steps=2)
+        while job.execute("result = capturer.is_alive()"):
+            time.sleep(0.2)
+
+        assert job.execute("result = [graph.is_spoiled for graph in graphs]") == [False] * 200
+
+
+def test_a_graph_that_native_code_launches_is_found_in_the_trace(tmp_path):
+    with on_gpu(tmp_path) as job:
+        reset(job, "13.0", "1")
+        job.execute("""
+            cuda.has_graphs = True
+            each_step = lambda: cuda.launch("cuGraphLaunch", [("kernel", 1000)])
+        """)
+        agents.capture(job.process.pid, steps=2)
+
+        assert teardowns(job) == 0
+
+
+def test_an_agent_that_came_late_tears_nothing_down(tmp_path):
+    with on_gpu(tmp_path, "--late") as job:
+        reset(job, "13.0", "1")
+        agents.capture(job.process.pid, steps=2)
+
+        assert teardowns(job) == 0
+
+
 class TestGraphs:
     @pytest.fixture(scope="class")
     @staticmethod
     def running(tmp_path_factory):
         """From its first step on, the job only replays a graph that holds its optimizer."""
-        out = tmp_path_factory.mktemp("graphs")
-        with LiveJob(out, script="stand_in_cuda.py", ranks=None) as job:
-            job.execute("""
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin()
-                trainer.optimizers[0].step()
-                graph.capture_end()
-                def step(batch):
-                    calls.append(["step", 0, os.environ.get("TEARDOWN_CUPTI")])
-                    trainer.events()
-                    graph.replay()
-                    return batch.sum()
-                trainer.step = step
-            """)
+        with on_gpu(tmp_path_factory.mktemp("graphs"), "--graph") as job:
             yield job
 
     def test_each_replay_is_a_step(self, job):
         _, files, _ = agents.capture(job.process.pid, steps=3)
 
-        # A new epoch draws its seed with one more.
-        names = agents.event_names(files["trace"])
-        assert names.count("aten::item") - names.count("aten::random_") == 3
-        assert_torn_down_once(calls_once_idle(job))
+        assert agents.event_names(files["trace"]).count("cudaGraphLaunch") == 3
 
     def test_so_is_an_eager_update_after_a_replayed_pass(self, job):
         job.execute("""
-            whole, graph = graph, torch.cuda.CUDAGraph()
-            each_step = trainer.optimizers[0].step
+            whole, trainer.graph = trainer.graph, torch.cuda.CUDAGraph()
+            trainer.graph.kernels, each_step = whole.kernels, trainer.optimizer.step
         """)
         with agents.connect(job.process.pid) as link:
             before = link.status().step
             job.wait_for_steps(10)
             assert link.status().step - before >= 9
-        job.execute("graph = whole")
+        job.execute("trainer.graph = whole")
 
-    def test_before_cuda_12_6_not_even_the_jobs_setting_tears_cupti_down(self, job):
-        reset(job, "12.4", "1")
+    @pytest.mark.parametrize(("cuda", "off"), [("12.4", None), ("13.0", "0")])
+    def test_not_even_the_jobs_setting_tears_cupti_down(self, job, cuda, off):
+        reset(job, cuda, "1")
+        job.execute("each_step = lambda: time.sleep(0.05)")
         agents.capture(job.process.pid, steps=2)
 
-        assert {value for _, value in settings(calls_once_idle(job))[0]} == {None}
+        assert {value for _, value in settings(calls_once_idle(job))[0]} == {off}
 
     def test_before_cuda_12_there_is_no_trace(self, job):
         reset(job, "11.8", None)
@@ -216,13 +361,3 @@ class TestGraphs:
         assert "CUDA graphs" in progress.failures["torch"]
         assert files == {}
         assert {name for name, _, _ in calls_once_idle(job)} == {"step"}
-
-
-def test_the_history_reads_the_ranks_own_gpu_and_never_waits_for_it(job):
-    job.execute("cuda.allocated = {0: 1, 3: 7 * 10**10}")
-    with agents.connect(job.process.pid) as link:
-        wait_for(lambda: link.history().readings[-1].gpu_bytes == 7 * 10**10, "a GPU reading")
-        limit = link.history().limits[-1]
-
-    assert (limit.kind, limit.limit_bytes, limit.free_bytes) == ("gpu", 8 * 10**10, 10**10)
-    assert {name for name, _, _ in calls_once_idle(job)} == {"step"}

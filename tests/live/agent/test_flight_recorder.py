@@ -59,7 +59,7 @@ def test_a_rank_whose_collectives_are_running_gives_none(job):
 def test_nor_does_a_rank_whose_steps_are_always_long(job):
     job.execute("""
         from orch_agent._runtime import agent
-        agent.boundaries.clear()
+        agent.probes.boundaries.clear()
         each_step = lambda: time.sleep(2)
     """)
     job.wait_for_steps(2)

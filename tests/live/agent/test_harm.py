@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import agents
 from tests.support.live import JOB_PYTHON, job_torch
-from tests.support.processes import ORCH, end_tree, free_port, wait_for
+from tests.support.processes import ORCH, end_tree, free_port, orch, wait_for
 
 HARM = Path(__file__).parents[4] / "shared" / "data" / "harm"
 # The first import is for a torch that does not load the agent by itself.
@@ -124,3 +124,25 @@ def test_a_functional_collective_may_be_in_flight(tmp_path, poisoned):
         with ThreadPoolExecutor(2) as pool:
             ranks = psutil.Process(job.pid).children()
             assert list(pool.map(capture_often, ranks)) == [[["trace"]] * 10] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "status"),
+    [("gevent", -15), ("gevent_late", -15), ("join_all", 5), ("count", 5), ("mock_sleep", 5)],
+)
+def test_a_job_ends_as_it_does_with_no_agent(tmp_path, kind, status):
+    command = [*ORCH, "run", "--job", "harm", "--", JOB_PYTHON, HARM / "ordinary_endings.py", kind]
+
+    assert subprocess.run(command, timeout=60).returncode == status
+
+
+def test_a_coverage_report_survives_an_injection(tmp_path):
+    command = [JOB_PYTHON, HARM / "ordinary_endings.py", "coverage", "400"]
+    job = subprocess.Popen(command, env=os.environ | {"SLURM_JOB_NAME": "covered", "RANK": "0"})
+    try:
+        wait_for(lambda: "libtorch_python" in Path(f"/proc/{job.pid}/maps").read_text(), "torch")
+        orch("profile", "--job", "covered", "--inject", "--steps", 3, "--store", tmp_path)
+
+        assert job.wait(60) == 5
+    finally:
+        end_tree(job)

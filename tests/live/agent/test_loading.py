@@ -9,7 +9,8 @@ from pathlib import Path
 from tests.support.processes import orch
 
 REPORT = """
-import importlib.util, sys, threading, torch
+import importlib.util, sys, threading, torch, orch_agent
+assert orch_agent._runtime.agent
 print(importlib.util.find_spec("orch") is not None, sorted(t.name for t in threading.enumerate()))
 """
 
@@ -31,12 +32,12 @@ def test_orch_run_brings_the_agent_to_an_environment_with_no_orch(tmp_path):
 
     done = orch("run", "--job", "bare", "--", tmp_path / "bin" / "python", "-c", REPORT)
 
-    assert done.stdout.strip() == "False ['MainThread', 'orch-agent']"
+    assert done.stdout.strip() == "False ['MainThread']"
 
 
 def test_a_broken_agent_leaves_the_job_alone():
     code = (
-        "import orch_agent.link.protocol as p; p.SOCKET_ROOTS = (); "
+        "import orch_agent.link.protocol as p; p.TEMPORARY_ROOTS = (); "
         "import torch; print(torch.ones(1))"
     )
 

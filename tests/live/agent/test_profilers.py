@@ -92,7 +92,7 @@ def test_each_range_gets_a_cprofile_that_includes_those_inside_it(job, tmp_path)
     inner = functions(next(tmp_path.glob("rank-0.*augment_it.prof")))
     assert [calls["augment"] for calls in (whole, outer, inner)] == [3, 3, 3]
     assert ["decode" in calls for calls in (whole, outer, inner)] == [True, False, False]
-    assert [any("clone" in name for name in calls) for calls in (outer, inner)] == [True, False]
+    assert ["copied" in calls for calls in (outer, inner)] == [True, False]
 
 
 def test_nvtx_is_refused_without_a_gpu(job, tmp_path):

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from orch_agent.link.protocol import CapturePlan
-from orch_agent.profilers import budget
-from orch_agent.profilers.budget import Budget
+from orch_agent.profilers import host_budget as budget
+from orch_agent.profilers.budget import Usage
+from orch_agent.profilers.host_budget import HostBudget
 
 STEP_S, STEP_EVENTS, BYTES_PER_EVENT = 0.02, 1000, 200
 FASTEST_MEASURED = 4_100_000
@@ -40,14 +41,14 @@ def core(monkeypatch):
 
 
 def trial(**limits):
-    made = Budget(CapturePlan(first_step=10, **limits))
+    made = HostBudget(CapturePlan(first_step=10, **limits))
     made.begin_step()
     return made
 
 
 def window(**limits):
     made = trial(**limits)
-    made.learn(STEP_EVENTS, stop_s=0.001, step_s=STEP_S, cut_at=None)
+    made.learn(STEP_EVENTS, stop_s=0.001, whole=Usage(STEP_S, 0), cut_at=None)
     made.begin_step()
     return made
 

@@ -208,6 +208,7 @@ class NodeSession:
     def _deliver(self, results: list[RankResult], reducers: Reducers) -> None:
         self._stage = "reducing"
         recording.finish_digests(self._site, reducers)
+        results = [recording.with_digest(self._site, self._task.spec, one) for one in results]
         artifacts = self._spool.artifacts()
         self._outcome = NodeOutcome(node=self._node, ranks=results, artifacts=artifacts)
         self._spool.seal(self._outcome)

@@ -111,7 +111,8 @@ class RankCapture:
             return
         deadline_s = time.monotonic() + min(_LONGEST_WAIT_AFTER_S, 2 * _STEPS_AFTER * status.step_s)
         with self._noting_failure():
-            while link.status().step < status.step + _STEPS_AFTER and time.monotonic() < deadline_s:
+            goal = status.step + _STEPS_AFTER
+            while link.status().finished_step < goal and time.monotonic() < deadline_s:
                 time.sleep(min(max(status.step_s / 4, 0.01), _POLL_S))
             self._target.record.agent = link.record()
 
@@ -165,6 +166,8 @@ class RankCapture:
 
     def _result(self, kind: SamplerKind) -> SamplerResult:
         agent, process = self._target.record.agent, self._target.process
+        if process.agent_mismatch:
+            return skipped(process.agent_mismatch)
         if not process.has_agent:
             return failed("the agent was not injected") if self._spec.inject else skipped(NO_AGENT)
         if kind.needs_torch and agent and agent.torch_version is None:
@@ -178,7 +181,9 @@ class RankCapture:
             return partial(self.problem or "the agent gave no record of its steps")
         steps = (agent.end_step or 0) - (agent.first_step or 0)
         chose_window = self._spec.steps or self._spec.duration_s
-        if agent.ended_early and (chose_window or steps < _ENOUGH_STEPS):
+        # A GPU's steps are regular, so one is enough where no more fit the budget.
+        is_enough = steps >= _ENOUGH_STEPS or (agent.on_gpu and agent.reached_a_limit)
+        if agent.ended_early and (chose_window or not is_enough):
             return partial(f"it ended after {counted(steps, 'step')}: {agent.ended_early}")
         return OK
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from orch_analysis.reduce.digest import decode_digest
 from orch_analysis.reduce.metrics import Row
 from orch_analysis.schema import records
 from orch_analysis.schema.records import NodeRecord, RankRecord
@@ -20,10 +21,13 @@ from orch_storage.files import write_whole
 from orch_storage.manifest import RankResult, SamplerResult
 from orch_workers.capture.reducer import Reducers
 from orch_workers.discovery import RankProcess
+from orch_workers.samplers.agent_files import TORCH
 from orch_workers.samplers.base import NotApplicable, Sampler, Site, Target, failed, skipped
 from orch_workers.spec import SessionSpec
 
 log = logging.getLogger(__name__)
+
+_SHORTEST_UNTRACED_MS = 1000
 
 
 def make_site(
@@ -118,6 +122,8 @@ class OutsideSamplers:
 
 def mark_window(site: Site, start_ns: int, end_ns: int, *, by_steps: bool) -> None:
     """Set the window in each record: a rank's own steps if it recorded any, else the node's."""
+    for target in site.targets.values():
+        target.record.sampled_ns = start_ns
     stepped = [target for target in site.targets.values() if _take_own_steps(target)]
     if stepped:
         start_ns = min(target.record.start_ns for target in stepped)
@@ -125,11 +131,22 @@ def mark_window(site: Site, start_ns: int, end_ns: int, *, by_steps: bool) -> No
         agent = stepped[0].record.agent
         site.record.steps = (agent.end_step or 0) - (agent.first_step or 0) if agent else None
     site.record.start_ns, site.record.end_ns = start_ns, end_ns
+    if stepped:
+        _prefer_untraced_steps(site.record, stepped[0].record)
     for target in site.targets.values():
         if not target.record.end_ns:
             target.record.start_ns, target.record.end_ns = start_ns, end_ns
             if not by_steps:
                 _find_steps(target)
+
+
+def _prefer_untraced_steps(node: NodeRecord, rank: RankRecord) -> None:
+    """Have the node's metrics cover the steps before the trace, if those were sampled for long."""
+    spans = records.step_spans(rank.agent.boundaries if rank.agent else [])
+    untraced = rank.untraced_steps
+    spans = [span for span in spans if span.step in untraced]
+    if sum(span.ms for span in spans) >= _SHORTEST_UNTRACED_MS:
+        node.start_ns, node.end_ns, node.steps = spans[0].start_ns, spans[-1].end_ns, len(spans)
 
 
 def _take_own_steps(target: Target) -> bool:
@@ -196,6 +213,17 @@ def finish_digests(site: Site, reducers: Reducers) -> None:
     paths = (folder / layout.DIGEST for folder in _folders(site))
     bundle = {path.parent.name: path.read_bytes() for path in paths if path.exists()}
     write_whole(site.folder / layout.DIGEST_BUNDLE, msgspec.msgpack.encode(bundle))
+
+
+def with_digest(site: Site, spec: SessionSpec, result: RankResult) -> RankResult:
+    """Return the result with its trace as failed, if the digest found no usable kernel in that."""
+    target = site.targets[result.rank]
+    path = target.folder / layout.DIGEST
+    digest = decode_digest(path.read_bytes()) if path.exists() else None
+    if digest is None or not digest.lacks_kernels:
+        return result
+    samplers = result.samplers | {TORCH.name: failed(digest.partial_reason or "")}
+    return rank_result(spec, result.rank, target.process, samplers)
 
 
 def _write_rank_records(site: Site) -> None:

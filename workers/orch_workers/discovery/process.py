@@ -9,7 +9,7 @@ from typing import Self
 
 import psutil
 
-from orch_workers.agent_link import AgentError, AgentLink, AgentStatus, socket_path
+from orch_workers.agent_link import AgentError, AgentLink, AgentStatus, OtherRelease, socket_path
 from orch_workers.host import proc
 from orch_workers.host.children import OWN_PROCESS_VARIABLE
 
@@ -41,6 +41,7 @@ class Process:
     cwd: str | None
     has_agent: bool
     agent: AgentStatus | None = None
+    agent_mismatch: str | None = None
 
     @classmethod
     def read(cls, process: psutil.Process) -> Self:
@@ -58,8 +59,11 @@ class Process:
 
     def ask_agent(self) -> None:
         with contextlib.suppress(AgentError), AgentLink(self.pid, _AGENT_TIMEOUT_S) as link:
-            self.agent = link.status()
-            self.environment |= self.agent.environment
+            try:
+                self.agent = link.status()
+                self.environment |= self.agent.environment
+            except OtherRelease as error:
+                self.agent_mismatch = str(error)
 
     @cached_property
     def script(self) -> str | None:

@@ -42,6 +42,8 @@ class RankProcess(Struct, kw_only=True):
     has_agent: bool
     agent: AgentStatus | None
     """None, despite `has_agent`, if the agent is silent."""
+    agent_mismatch: str | None = None
+    """Why an agent from another release is left alone. `has_agent` is then False."""
 
     def is_running(self) -> bool:
         return proc.is_running(self.pid, self.start_ticks)
@@ -219,7 +221,8 @@ def _describe(ranks: list[Process], pythons: dict[int, Process], node: str) -> l
                         script=script,
                         cwd=process.cwd,
                         visible_gpus=process.environment.get("CUDA_VISIBLE_DEVICES"),
-                        has_agent=process.has_agent,
+                        has_agent=process.has_agent and not process.agent_mismatch,
+                        agent_mismatch=process.agent_mismatch,
                         agent=process.agent,
                     )
                 )

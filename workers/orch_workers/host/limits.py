@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from orch_agent.history.gauges import cgroup_folders, cgroup_limits
+from orch_agent.memory import cgroup_folders, cgroup_limits
 
 
 def cores() -> int:

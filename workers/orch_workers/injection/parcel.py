@@ -14,7 +14,7 @@ from typing import Self
 
 import msgspec
 
-from orch_agent.link.protocol import SOCKET_ROOTS
+from orch_agent.files import TEMPORARY_ROOTS
 from orch_workers.host import proc
 from orch_workers.injection.errors import Refusal
 
@@ -37,7 +37,7 @@ class Parcel:
         self._name = f"orch-inject-{secrets.token_hex(8)}"
         self._is_unclaimed = False
         problems = []
-        for root in SOCKET_ROOTS:
+        for root in TEMPORARY_ROOTS:
             try:
                 self._cleanup = self._place(root)
                 return

@@ -7,6 +7,7 @@ import time
 import psutil
 from msgspec.structs import replace
 
+from orch_analysis.schema import records
 from orch_analysis.schema.history import RankHistory
 from orch_analysis.schema.watch import Ending, Pulse
 from orch_workers.agent_link import AgentError, AgentLink
@@ -82,8 +83,8 @@ class Follower:
 
     def _note(self, pulse: Pulse) -> None:
         now_s, before = time.monotonic(), self.pulse
-        if pulse.boundaries:
-            self._stepped_s = now_s - (pulse.time_ns - pulse.boundaries[-1].time_ns) / 1e9
+        if (idle_s := records.idle_s(pulse.boundaries, pulse.time_ns)) is not None:
+            self._stepped_s = now_s - idle_s
         if before and [f[:2] for f in before.frames] != [f[:2] for f in pulse.frames]:
             self._moved_s = now_s
         if before and pulse.is_exiting:

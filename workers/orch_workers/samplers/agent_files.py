@@ -43,7 +43,7 @@ def save(folder: Path, rank: int, kind: str, blocks: Iterator[bytes]) -> None:
         _write(folder / layout.range_cprofile_name(rank, kind.removeprefix("cprofile:")), blocks)
     elif kind == "flops" and trace.exists():
         _write(trace, _with_flops(trace, _read_flops(blocks)))
-    # A newer agent may send what this worker does not know.
+    # Whatever else an agent sends is dropped.
     for _ in blocks:
         pass
 

@@ -1,7 +1,8 @@
 """Reads GPUs through NVML. Only a node has its binding, so no client may import this."""
 
 import contextlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pynvml
@@ -41,6 +42,63 @@ FIELDS: dict[str, Callable[[Any], float]] = {
     COUNTED_POWER: lambda gpu: pynvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000,
 }
 
+# The performance counters of Hopper and later, as shares of the time since the last reading.
+# Unlike `utilization_pct`, which changes only every 0.2 s, they do not lag.
+COUNTERS = {
+    "busy_pct": "GRAPHICS_UTIL",
+    "sm_busy_pct": "SM_UTIL",
+    "sm_occupancy_pct": "SM_OCCUPANCY",
+    "tensor_pct": "ANY_TENSOR_UTIL",
+    "fp32_pct": "FP32_UTIL",
+    "memory_bandwidth_pct": "DRAM_BW_UTIL",
+}
+
+
+class Counters:
+    """A GPU's performance counters (GPM). `unavailable` gets the reason for each refusal."""
+
+    def __init__(self, handle: Any, unavailable: dict[str, str]) -> None:
+        self._handle, self._unavailable = handle, unavailable
+        self._samples: list[Any] = []
+        with self._noting_refusal():
+            if not pynvml.nvmlGpmQueryDeviceSupport(handle).isSupportedDevice:
+                raise pynvml.NVMLError_NotSupported
+            self._samples += (pynvml.nvmlGpmSampleAlloc() for _ in range(2))
+            pynvml.nvmlGpmSampleGet(handle, self._samples[1])
+
+    def read(self) -> Reading:
+        reading: dict[str, float | None] = dict.fromkeys(COUNTERS)
+        if not self._samples:
+            return reading
+        with self._noting_refusal():
+            request = pynvml.c_nvmlGpmMetricsGet_t()
+            request.version, request.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, len(COUNTERS)
+            for metric, name in zip(request.metrics, COUNTERS.values(), strict=False):
+                metric.metricId = getattr(pynvml, f"NVML_GPM_METRIC_{name}")
+            self._samples.reverse()
+            request.sample1, request.sample2 = self._samples
+            pynvml.nvmlGpmSampleGet(self._handle, self._samples[1])
+            pynvml.nvmlGpmMetricsGet(request)
+            for metric, column in zip(request.metrics, COUNTERS, strict=False):
+                if metric.nvmlReturn != pynvml.NVML_SUCCESS:
+                    self._unavailable[column] = str(pynvml.NVMLError(metric.nvmlReturn))
+                elif math.isfinite(metric.value):
+                    reading[column] = metric.value
+        return reading
+
+    def close(self) -> None:
+        while self._samples:
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlGpmSampleFree(self._samples.pop())
+
+    @contextlib.contextmanager
+    def _noting_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except pynvml.NVMLError as error:
+            self._unavailable.update(dict.fromkeys(COUNTERS, str(error)))
+            self.close()
+
 
 class Gpu:
     """One GPU. It is known by its UUID, since NVML and CUDA number GPUs differently."""
@@ -51,17 +109,21 @@ class Gpu:
         with contextlib.suppress(pynvml.NVMLError):
             self.device.name = pynvml.nvmlDeviceGetName(self._handle)
         self._energy = Rates({COUNTED_POWER: self._field(COUNTED_POWER)})
+        self.counters = Counters(self._handle, self.device.unavailable)
 
     def read(self, interval_ns: int) -> Reading:
         """Read every field. The energy counter becomes the mean power since the last reading."""
-        reading = {name: self._field(name) for name in FIELDS}
+        reading = {name: self._field(name) for name in FIELDS} | dict(self.counters.read())
         return reading | self._energy.update({COUNTED_POWER: reading[COUNTED_POWER]}, interval_ns)
 
-    def pids(self) -> set[int]:
+    def processes(self) -> dict[int, int | None] | None:
+        """Return the bytes that each process holds, by its pid on the host, or None if refused."""
         try:
-            return {user.pid for user in pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)}
-        except pynvml.NVMLError:
-            return set()
+            users = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
+        except pynvml.NVMLError as error:
+            self.device.unavailable["other_processes"] = str(error)
+            return None
+        return {user.pid: user.usedGpuMemory for user in users}
 
     def _field(self, name: str) -> float | None:
         try:
@@ -88,5 +150,7 @@ def open_gpus() -> list[Gpu]:
     return gpus
 
 
-def close_gpus() -> None:
+def close_gpus(gpus: list[Gpu]) -> None:
+    for gpu in gpus:
+        gpu.counters.close()
     pynvml.nvmlShutdown()

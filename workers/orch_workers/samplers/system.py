@@ -88,18 +88,12 @@ class SystemSampler(TableSampler):
                 break
             with contextlib.suppress(OSError, psutil.Error):
                 process = psutil.Process(pid)
-                name = process.name().encode(errors="replace").decode()
                 owner, used = self._owner(process), round(cores[pid], 2)
-                shown = (pid, name) if owner != "other" or self._may_name(pid) else (0, _HIDDEN)
+                shown = shown_as(self.site, pid) if owner == "other" else (pid, _name(pid))
                 busiest.append(
                     BusyProcess(pid=shown[0], name=shown[1], cpu_cores=used, owner=owner)
                 )
         return busiest
-
-    def _may_name(self, pid: int) -> bool:
-        """Return whether the job's own team may know of a process. Others show only as load."""
-        pod, scopes = pod_of(pid), {target.process.scope for target in self.site.targets.values()}
-        return is_allowed(pod) and (pod is None or pod.namespace in scopes)
 
     def _owner(self, process: psutil.Process) -> Literal["job", "orch", "other"]:
         pids = {target.process.pid for target in self.site.targets.values()}
@@ -110,6 +104,19 @@ class SystemSampler(TableSampler):
             if OWN_PROCESS_VARIABLE in process.environ() or process.pid == os.getpid():
                 return "orch"
         return "other"
+
+
+def shown_as(site: Site, pid: int) -> tuple[int, str]:
+    """Return the pid and the name of another process, if the job's own team may know of it."""
+    with contextlib.suppress(OSError, psutil.Error):
+        pod, scopes = pod_of(pid), {target.process.scope for target in site.targets.values()}
+        if is_allowed(pod) and (pod is None or pod.namespace in scopes):
+            return pid, _name(pid)
+    return 0, _HIDDEN
+
+
+def _name(pid: int) -> str:
+    return psutil.Process(pid).name().encode(errors="replace").decode()
 
 
 class _RankMeter:

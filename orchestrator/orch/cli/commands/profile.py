@@ -145,7 +145,7 @@ def _spec_flags() -> dict[str, tuple["Flag", str]]:
 
 def _parameter(name: str, flag: "Flag", text: str) -> inspect.Parameter:
     if flag.metavar is None:
-        kind, option, default = bool, switch(flag.name, text), False
+        kind, option, default = bool | None, switch(flag.name, text), None
     else:
         kind = _TYPES.get(flag.metavar, str | None)
         option, default = value(flag.metavar, text, flag.name), None
@@ -157,4 +157,4 @@ def _parse(flag: "Flag", given: Any) -> Any:
     """Return a flag's value in the field's unit, or None if the flag was not given."""
     if flag.metavar in _PARSERS:
         return _PARSERS[flag.metavar](flag.name, given)
-    return None if given is False else given
+    return given

@@ -258,4 +258,4 @@ def test_the_record_stays_small_and_keeps_an_early_change():
 
     assert (found.since_step, found.location) == (approx(2000, abs=30), "train.py:50 in upload")
     assert len(run.history(0).segments) < 300
-    assert len(run.history(0).readings) < 300
+    assert len(run.history(0).series["step"]) < 300

@@ -1,5 +1,6 @@
 """The NVML sampler, through the real pynvml and a stand-in for NVIDIA's library."""
 
+import os
 import time
 
 import msgspec
@@ -7,14 +8,16 @@ import pytest
 
 from orch_analysis.reduce.metrics import reduce_node
 from orch_analysis.schema import records
+from orch_workers.samplers.gpus import COUNTERS
 from orch_workers.samplers.nvml import NvmlSampler
-from tests.support.nvml import FIRST_GPU, SECOND_GPU
+from tests.support.nvml import FIRST_GPU, SECOND_GPU, counters_of
 from tests.support.processes import wait_for
 
 
 @pytest.fixture
 def gpus(site, sleepers, driver, monkeypatch):
-    monkeypatch.setenv("FAKE_NVML_PID", str(sleepers[0].pid))
+    monkeypatch.setenv("FAKE_NVML_PID", f"{sleepers[0].pid},{os.getpid()}")
+    monkeypatch.setenv("FAKE_NVML_COUNTERS", counters_of("llm-large"))
     sampler = NvmlSampler(site)
     site.record.start_ns = time.time_ns()
     sampler.start()
@@ -29,7 +32,7 @@ def gpus(site, sleepers, driver, monkeypatch):
 def test_readings_are_in_their_units(gpus):
     means = {name: spread.mean for name, spread in gpus[FIRST_GPU].metrics.items()}
 
-    assert means == {
+    assert {name: means[name] for name in means.keys() - COUNTERS} == {
         "utilization_pct": 87,
         "memory_used_bytes": 60 << 30,
         "memory_free_bytes": 20 << 30,
@@ -46,6 +49,24 @@ def test_a_field_that_is_refused_is_null_with_its_reason(gpus):
     assert gpu.metrics["utilization_pct"] is None
     assert gpu.unavailable["utilization_pct"] == "Insufficient Permissions"
     assert gpu.metrics["power_w"].mean == 60
+
+
+def test_performance_counters_are_read_where_the_gpu_has_them(gpus):
+    metrics = gpus[FIRST_GPU].metrics
+
+    assert 95 < metrics["busy_pct"].mean <= 100
+    assert 25 < metrics["tensor_pct"].mean < 45 < metrics["sm_busy_pct"].mean
+    assert metrics["fp32_pct"].mean < 5
+    assert {gpus[SECOND_GPU].metrics[name] for name in COUNTERS} == {None}
+    assert gpus[SECOND_GPU].unavailable["tensor_pct"] == "Not Supported"
+
+
+def test_other_processes_are_listed_only_where_the_ranks_can_be_told_from_them(gpus):
+    (other,) = gpus[FIRST_GPU].other_processes
+
+    assert (other.pid, other.memory_bytes) == (os.getpid(), 5 << 30)
+    assert gpus[SECOND_GPU].other_processes is None
+    assert "namespace" in gpus[SECOND_GPU].unavailable["other_processes"]
 
 
 def test_energy_comes_from_the_counter_or_else_from_power(gpus):
