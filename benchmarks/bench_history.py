@@ -88,7 +88,7 @@ def simulate(run: sim.SimulatedRun, steps: int) -> Iterator[None]:
         now_ns = end_ns
         if now_ns >= reading_ns:
             reading_ns = now_ns + 10**9
-            values = {name: now_ns - sim.START_NS + at for at, name in enumerate(SERIES)}
+            values = {name: 10**10 + step + at for at, name in enumerate(SERIES)}
             record.add_reading({"step": step + 1, "time_ns": now_ns, **values})
         if step % check_every == 0 or step == steps:
             run.step, run.now_ns = step + 1, now_ns

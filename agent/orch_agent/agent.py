@@ -128,10 +128,12 @@ class Agent:
                 self._renumber()
             self.step += 1
             boundary = {"step": self.step, "time_ns": time.monotonic_ns()}
+            capture = self.capture
+            if capture is not None and self.step >= capture.plan.lead_in_step:
+                boundary["is_own"] = True
             self.probes.at_boundary(boundary)
             if self.gc.unsorted:
                 self.gc.sort()
-            capture = self.capture
             if capture is not None:
                 capture.at_boundary(boundary)
                 if self.is_abandoned and capture.has_wound_down:
@@ -166,8 +168,6 @@ class Agent:
             capture.boundaries += timing.snapshot(self.probes.boundaries)[-_STEPS_KEPT_BEFORE:]
             self.probes.set_in_session(True)
             self.is_abandoned, self.capture = False, capture
-            if self.history:
-                self.history.capture_begins(plan.lead_in_step - 1)
             return capture
 
     def export(self, capture: Capture) -> dict[str, str]:
@@ -236,8 +236,6 @@ class Agent:
             if self.capture is capture:
                 self.capture = None
                 self.probes.set_in_session(False)
-                if self.history:
-                    self.history.capture_ended(self.step + 1)
         # The profilers refer back to the capture, and a trace must not wait for a full collection.
         capture.profilers.clear()
         self.stop_counting_forwards()

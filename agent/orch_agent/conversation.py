@@ -10,6 +10,7 @@ from orch_agent import cuda, files, stacks, threads, timing, torch_compat, torch
 from orch_agent.agent import Agent
 from orch_agent.capture import Capture
 from orch_agent.errors import Refused, describe
+from orch_agent.history.keeper import Keeper
 from orch_agent.link import protocol
 from orch_agent.link.protocol import CapturePlan, Message
 from orch_agent.native import Socket, posix, time
@@ -120,9 +121,9 @@ class Conversation:
         return _record(self._agent, self._capture, self._clock)
 
     def op_history(self, request: Message) -> Message:
-        if self._agent.history is None:
-            return {"time_ns": Clock().now_ns()}
-        return self._agent.history.to_json(Clock(), with_stacks=request.get("stacks", True))
+        """Reply with the run's history, or where none is kept, with one of the recent steps."""
+        history = self._agent.history or Keeper(self._agent.probes, self._agent.gc)
+        return history.to_json(Clock(), with_stacks=request.get("stacks", True))
 
     def op_pulse(self, request: Message) -> Message:
         """Reply after `wait_s`, or as soon as Python begins to exit."""

@@ -35,14 +35,13 @@ def is_wanted() -> bool:
 
 
 class Keeper:
-    """The history of one process from its first step. Create it on the training thread."""
+    """The history of one process. One that is started must be created on the training thread."""
 
     def __init__(self, probes: Probes, gc: GcWatch) -> None:
         self._probes, self._boundaries = probes, probes.boundaries
         self._record = Record(gc.time_between_ns)
         self._reading: Row = {"time_ns": 0}
         self._samples: deque[tuple[int, list[Frame], bool]] = deque()
-        self._captures: deque[list[float]] = deque(maxlen=16)
         self._latest: Row | None = None
         self._thread_id = thread.get_ident()
         # Linux's clock for a thread's CPU time. Unlike a pthread's, it is safe once that has ended.
@@ -60,13 +59,6 @@ class Keeper:
         """Return the host's memory now, with loader workers', and the GPU's as last read."""
         host_bytes = (memory.resident_bytes("self") or 0) + self._reading.get("loader_bytes", 0)
         return {"host_bytes": host_bytes or None, "gpu_bytes": self._reading.get("gpu_bytes")}
-
-    def capture_begins(self, step: int) -> None:
-        self._captures.append([step, float("inf")])
-
-    def capture_ended(self, step: int) -> None:
-        if self._captures:
-            self._captures[-1][1] = min(step, self._captures[-1][1])
 
     def to_json(self, clock: Clock, *, with_stacks: bool) -> dict[str, Any]:
         with self._lock:
@@ -131,11 +123,10 @@ class Keeper:
         while self._samples:
             time_ns, frames, is_extra = self._samples.popleft()
             self._record.add_sample(time_ns, frames, is_extra=is_extra)
-        captures = snapshot(self._captures)
         for boundary in takewhile(self._probes.is_finished, reversed(new)):
             # Steps so quick that they overran the queue are left out.
             if latest is not None and boundary["step"] == latest["step"] + 1:
-                is_own = any(first <= latest["step"] <= last for first, last in captures)
+                is_own = "is_own" in latest or "is_own" in boundary
                 self._record.add_step(latest["step"], *self._span(latest, boundary), is_own=is_own)
             latest = boundary
         self._latest = latest

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from orch_analysis.errors import InputError
 from orch_analysis.read.trace import Trace, read_trace
+from orch_analysis.read.trace.model import Kind
 from orch_analysis.reduce import device, operators
 from orch_analysis.reduce import steps as stepping
 from orch_analysis.reduce.agent import (
@@ -231,8 +232,10 @@ def _note_defects(digest: RankDigest, events: Events, *, uses_gpu: bool) -> None
             f"{events.overruns} kernels are recorded as longer than their stream allows. "
             "Each was taken to end when the next began."
         )
+    # Annotations on the GPU keep their times where its kernels and launches have lost theirs.
+    is_annotated = len(events.of_kind(Kind.GPU_ANNOTATION))
     has_launches = events.named(events.runtime, _LAUNCH).any()
-    digest.lacks_kernels = not len(events.gpu) and bool(has_launches or uses_gpu)
+    digest.lacks_kernels = not len(events.gpu) and bool(uses_gpu or has_launches or is_annotated)
     if digest.lacks_kernels:
         digest.partial_reason = NO_KERNELS
         digest.warnings.append(

@@ -58,6 +58,8 @@ class Boundary(Struct, omit_defaults=True):
     """Total CPU time of the training and autograd threads. It is read only during a session."""
     runqueue_wait_ns: int | None = None
     """Total time for which those threads were ready to run and had no core."""
+    is_own: bool = False
+    """A capture of orch's, this or an earlier one, was at work on the rank."""
     gpu_time_ns: int | None = None
     """When the GPU got there, once that is known. It may be early, but by the same for all."""
 

@@ -174,9 +174,9 @@ def coverage(summary: Summary) -> str:
         parts.append(f"{number(summary.step_ms)} ms a step")
     if summary.unprofiled_step_ms is not None:
         parts[-1] += f" while profiled and {number(summary.unprofiled_step_ms)} ms otherwise"
-    busy = summary.gpu_busy_pct
-    gpu = "" if busy is None else f" The GPU works for {busy:.0f}% of a step."
-    return f"{', '.join(parts)}.{gpu}" if parts else ""
+    if summary.gpu_busy_pct is not None:
+        parts.append(f"GPU {summary.gpu_busy_pct:.0f}% busy")
+    return f"{', '.join(parts)}." if parts else ""
 
 
 def stacks(summary: Summary) -> list[ShownStack]:

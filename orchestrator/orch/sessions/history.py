@@ -174,5 +174,5 @@ def _warnings(rank_count: int, histories: Histories) -> list[str]:
         if isinstance(history, str):
             reasons[f"No history, because {history}."].append(rank)
         elif not history.segments:
-            reasons["No step has been made yet, or ORCH_HISTORY is 0."].append(rank)
+            reasons["No step has been made yet."].append(rank)
     return [f"{capitalised(name_ranks(ranks))}: {text}" for text, ranks in reasons.items()]

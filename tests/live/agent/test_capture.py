@@ -168,14 +168,14 @@ def test_a_request_in_a_newer_protocol_is_refused(pid):
         protocol.send(connection, {"op": "status", "protocol": protocol.VERSION + 1})
         reply = json.loads(protocol.receive(connection))
 
-    assert "too old" in reply["error"]
+    assert "another release" in reply["error"]
     assert reply["protocol"] == protocol.VERSION
 
 
 def test_an_answer_in_a_newer_protocol_is_refused(pid, monkeypatch):
     monkeypatch.setattr(protocol, "VERSION", 0)
 
-    with AgentLink(pid) as link, pytest.raises(AgentError, match=r"protocol 1.*upgrade orch"):
+    with AgentLink(pid) as link, pytest.raises(AgentError, match=r"later release: upgrade orch"):
         link.status()
 
 

@@ -67,7 +67,10 @@ def test_setting_the_wall_clock_back_moves_no_step(job):
     with agents.connect(job.process.pid) as link:
         agents.arm(link, steps=5000)
         agents.wait_for_state(link, "recording")
-        job.execute("wall_ns = time.time_ns; time.time_ns = lambda: wall_ns() - 30 * 10**9")
+        job.execute(
+            "from orch_agent.native import time as agents; "
+            "agents.time_ns = lambda: time.time_ns() - 30 * 10**9"
+        )
         job.wait_for_steps(2)
         link.end(30)
         progress, files, record = agents.finish(link)

@@ -7,7 +7,16 @@ from pathlib import Path
 import orch_agent
 
 # Private members of Python, of C's library and of the agent itself.
-NOT_TORCHS = {"_exit", "_getframe", "_current_frames", "_asdict", "_replace", "_fields", "_fields_"}
+NOT_TORCHS = {
+    "_accept",
+    "_exit",
+    "_getframe",
+    "_current_frames",
+    "_asdict",
+    "_replace",
+    "_fields",
+    "_fields_",
+}
 
 
 def test_no_other_module_uses_a_private_name():
