@@ -123,7 +123,8 @@ class Conversation:
     def op_history(self, request: Message) -> Message:
         """Reply with the run's history, or where none is kept, with one of the recent steps."""
         history = self._agent.history or Keeper(self._agent.probes, self._agent.gc)
-        return history.to_json(Clock(), with_stacks=request.get("stacks", True))
+        record = history.to_json(Clock(), with_stacks=request.get("stacks", True))
+        return {**record, "is_recent_only": history is not self._agent.history}
 
     def op_pulse(self, request: Message) -> Message:
         """Reply after `wait_s`, or as soon as Python begins to exit."""
@@ -239,6 +240,7 @@ def _record(agent: Agent, capture: Capture | None, clock: Clock) -> Message:
             for name, (count, total_ns) in timings.items()
         ],
         "on_gpu": agent.probes.subject.gpu is not None,
-        "setup": torch_state.setup(),
+        "setup": {**torch_state.setup(), **agent.probes.threads.setup},
+        "threads": agent.probes.threads.others() if capture else [],
         "ended_early": capture.ended_early if capture else None,
     }

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from orch_agent import cgroups
 from orch_agent.files import read
 from orch_agent.native import posix
 
@@ -30,18 +31,8 @@ def limit(kind: str, name: str, limit_bytes: int, free_bytes: int) -> dict[str, 
     return {"kind": kind, "name": name, "limit_bytes": limit_bytes, "free_bytes": free_bytes}
 
 
-def cgroup_folders(controller: str) -> Iterator[tuple[bool, str]]:
-    """Yield whether it is v2, and the folder, for each cgroup that may limit this process."""
-    for line in read("/proc/self/cgroup").splitlines():
-        _, names, path = line.decode(errors="surrogateescape").split(":", 2)
-        if not names or controller in names.split(","):
-            root, parts = f"/sys/fs/cgroup/{names}".rstrip("/"), path.rstrip("/").split("/")
-            # Slurm and Kubernetes set limits on ancestors. A container sees its own as the root.
-            yield from ((not names, root + "/".join(parts[: n + 1])) for n in range(len(parts)))
-
-
 def cgroup_limits() -> Iterator[dict[str, Any]]:
-    for is_v2, folder in cgroup_folders("memory"):
+    for is_v2, folder in cgroups.folders("memory"):
         limit_file, used = _MEMORY_FILES[is_v2]
         if (text := read(f"{folder}/{limit_file}").strip()).isdigit():
             stat = _numbers(f"{folder}/memory.stat")

@@ -42,6 +42,7 @@ def setup() -> dict[str, str]:
         "NCCL": lambda: uses_cuda() and ".".join(map(str, torch.cuda.nccl.version())),
         "float32_matmul_precision": lambda: torch.get_float32_matmul_precision(),
         "cudnn.benchmark": lambda: str(torch.backends.cudnn.benchmark),
+        "anomaly mode": lambda: str(torch.is_anomaly_enabled()),
         "deterministic_algorithms": lambda: str(torch.are_deterministic_algorithms_enabled()),
     }
     for name, read in readers.items():

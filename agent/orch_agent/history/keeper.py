@@ -123,17 +123,26 @@ class Keeper:
         while self._samples:
             time_ns, frames, is_extra = self._samples.popleft()
             self._record.add_sample(time_ns, frames, is_extra=is_extra)
-        for boundary in takewhile(self._probes.is_finished, reversed(new)):
-            # Steps so quick that they overran the queue are left out.
-            if latest is not None and boundary["step"] == latest["step"] + 1:
+        for boundary in takewhile(self._probes.is_finished, self._with_slow_steps(new[::-1])):
+            if latest is not None and (steps := boundary["step"] - latest["step"]) > 0:
                 is_own = "is_own" in latest or "is_own" in boundary
-                self._record.add_step(latest["step"], *self._span(latest, boundary), is_own=is_own)
+                span = self._span(latest, boundary)
+                self._record.add_step(latest["step"], *span, is_own=is_own, count=steps)
             latest = boundary
         self._latest = latest
         for reading in snapshot(self._probes.readings):
             if reading["time_ns"] > self._reading["time_ns"]:
                 self._reading = self._probes.completed(reading)
                 self._record.add_reading(reading)
+
+    def _with_slow_steps(self, new: list[Row]) -> list[Row]:
+        """Add the boundaries of slow steps that very quick ones have pushed out of the queue."""
+        latest = self._latest
+        if not (new and latest) or new[0]["step"] <= latest["step"] + 1:
+            return new
+        slow = snapshot(self._probes.around_slow_steps)
+        lost = [row for row in slow if latest["step"] < row["step"] < new[0]["step"]]
+        return lost + new
 
     def _span(self, start: Row, end: Row) -> tuple[int, int]:
         """Return when a step began and ended: on the GPU if that is known, or else on the host."""

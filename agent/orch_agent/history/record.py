@@ -14,6 +14,7 @@ from itertools import chain
 from typing import Any, Callable, NamedTuple
 
 from orch_agent.probes.base import Row
+from orch_agent.probes.registry import LEAST_LONG_NS
 from orch_agent.stacks import Frame
 
 Stack = tuple[Frame, ...]
@@ -27,12 +28,14 @@ _MIN_SEGMENT_NS = 100_000_000
 _COARSEN_EVERY = 32
 # A step is judged by this many on each side, so that a lasting change makes no step look long.
 _NEIGHBOURS = 4
-_LEAST_EXCESS_NS, _CLEAR_EXCESS_NS = 20_000_000, 1_000_000_000
+_CLEAR_EXCESS_NS = 1_000_000_000
 _MAX_LONG_STEPS, _NEWEST_KEPT, _LONGEST_KEPT = 256, 64, 128
 _SAMPLES_PER_SEGMENT, _SAMPLES_PER_LONG_STEP, _MAX_WAITING_SAMPLES = 16, 24, 128
 _PENDING_SAMPLES = 32
 _OUTER_FRAMES, _INNER_FRAMES = 20, 28
 _STACKS_BETWEEN_PRUNINGS = 512
+# The latest captures keep segments of their own, so that no step beside them is lost with them.
+_CAPTURES_KEPT_APART = 32
 
 
 class Sample(NamedTuple):
@@ -67,13 +70,14 @@ class LongStep(NamedTuple):
 class _Step(NamedTuple):
     duration_ns: int
     number: int
+    steps: int
     start_ns: int
     is_own: bool
     samples: Sequence[Sample]
 
 
 def is_long(duration_ns: int, usual_ns: int) -> bool:
-    return duration_ns - usual_ns >= min(max(usual_ns / 2, _LEAST_EXCESS_NS), _CLEAR_EXCESS_NS)
+    return duration_ns - usual_ns >= min(max(usual_ns / 2, LEAST_LONG_NS), _CLEAR_EXCESS_NS)
 
 
 class Record:
@@ -109,14 +113,16 @@ class Record:
             )
             self._waiting = list(dict.fromkeys([*kept, self._waiting[-1]]))
 
-    def add_step(self, number: int, start_ns: int, end_ns: int, *, is_own: bool = False) -> None:
-        """Add a finished step. `is_own` says that one of orch's captures touched it."""
+    def add_step(
+        self, number: int, start_ns: int, end_ns: int, *, is_own: bool = False, count: int = 1
+    ) -> None:
+        """Add a finished step, or `count` quick ones. `is_own` says that a capture touched it."""
         samples: Sequence[Sample] = ()
         if self._waiting and self._waiting[0].time_ns < end_ns:
             samples = [s for s in self._waiting if start_ns <= s.time_ns < end_ns]
             self._waiting = [s for s in self._waiting if s.time_ns >= end_ns]
-        self._unjudged.append(_Step(end_ns - start_ns, number, start_ns, is_own, samples))
-        self._durations_ns.append(end_ns - start_ns)
+        self._unjudged.append(_Step(end_ns - start_ns, number, count, start_ns, is_own, samples))
+        self._durations_ns.append((end_ns - start_ns) // count)
         self.usual_ns = sorted(self._durations_ns)[(len(self._durations_ns) - 1) // 2]
         if len(self._unjudged) > _NEIGHBOURS:
             self._file(self._unjudged.popleft(), self._segments, self._long_steps)
@@ -159,9 +165,9 @@ class Record:
 
     def _file(self, step: _Step, segments: list[Segment], long_steps: list[LongStep]) -> None:
         """Add a step to the last segment or a new one, and to `long_steps` if it stands out."""
-        duration_ns, number, start_ns, is_own, samples = step
+        duration_ns, number, steps, start_ns, is_own, samples = step
         usual_ns, stacks = self.usual_ns or 0, []
-        if was_long := is_long(duration_ns, usual_ns):
+        if was_long := steps == 1 and is_long(duration_ns, usual_ns):
             end_ns = start_ns + duration_ns
             # A thread that holds the GIL delays a sample, which then stands for all that it missed.
             count = min(max(len(samples), duration_ns // SAMPLE_GAP_NS), _SAMPLES_PER_LONG_STEP)
@@ -175,9 +181,11 @@ class Record:
             if samples and not is_own:
                 stacks = _thinned([sample.stack for sample in samples if not sample.is_extra])
         excess_ns = duration_ns - usual_ns
-        own = Segment(number, 1, start_ns, duration_ns, +was_long, excess_ns, +is_own, stacks)
-        if segments and segments[-1].duration_ns < _MIN_SEGMENT_NS:
-            segments[-1] = _joined(segments[-1], own)
+        own_steps = steps * is_own
+        own = Segment(number, steps, start_ns, duration_ns, +was_long, excess_ns, own_steps, stacks)
+        last = segments[-1] if segments else None
+        if last and last.duration_ns < _MIN_SEGMENT_NS and not _is_edge(last, own):
+            segments[-1] = _joined(last, own)
         else:
             segments.append(own)
 
@@ -190,9 +198,13 @@ class Record:
         def is_narrow(first: int, end: int) -> bool:
             return end - first <= _RESOLUTION * min(first, now_step - end)
 
+        pairs = zip(self._segments, self._segments[1:])
+        edges = [later.first_step for earlier, later in pairs if _is_edge(earlier, later)]
+        kept = set(edges[-2 * _CAPTURES_KEPT_APART :])
         segments = self._segments[:1]
         for segment in self._segments[1:]:
-            if is_narrow(segments[-1].first_step, segment.first_step + segment.steps):
+            end = segment.first_step + segment.steps
+            if segment.first_step not in kept and is_narrow(segments[-1].first_step, end):
                 segments[-1] = _joined(segments[-1], segment)
             else:
                 segments.append(segment)
@@ -215,6 +227,11 @@ class Record:
 
 def _stacks_in(segments: Iterable[Segment], long_steps: Iterable[LongStep]) -> Iterator[Stack]:
     return chain(*(one.stacks for one in segments), *(one.stacks for one in long_steps))
+
+
+def _is_edge(earlier: Segment, later: Segment) -> bool:
+    """Return whether a capture begins or ends between two segments."""
+    return (earlier.own_steps == earlier.steps) != (later.own_steps == later.steps)
 
 
 def _joined(first: Segment, second: Segment) -> Segment:

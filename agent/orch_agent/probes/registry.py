@@ -13,11 +13,14 @@ from orch_agent.probes.base import Probe, Row, Subject
 from orch_agent.probes.gpu import Allocator, GpuClock
 from orch_agent.probes.groups import Sequences
 from orch_agent.probes.host import Compilations, CpuTime, HostMemory, LoaderMemory
+from orch_agent.probes.threads import Threads
 
-PROBES = (GpuClock, Sequences, CpuTime, HostMemory, LoaderMemory, Allocator, Compilations)
+PROBES = (GpuClock, Sequences, CpuTime, HostMemory, LoaderMemory, Allocator, Compilations, Threads)
 
 _READ_EVERY_NS = 1_000_000_000
 _MAX_BOUNDARIES, _MAX_READINGS, _RECENT_READINGS = 2048, 64, 4
+LEAST_LONG_NS = 20_000_000
+"""No step that is shorter than this is a long one."""
 
 
 class Probes:
@@ -27,11 +30,14 @@ class Probes:
         self.subject = subject
         self.boundaries: deque[Row] = deque(maxlen=_MAX_BOUNDARIES)
         """One row for each step."""
+        self.around_slow_steps: deque[Row] = deque(maxlen=_MAX_BOUNDARIES)
+        """The boundaries of steps that may be long, which quick ones would soon push out."""
         self.readings: deque[Row] = deque(maxlen=_MAX_READINGS)
         """One row for each second."""
         made: dict[type[Probe], Any] = {kind: kind(subject) for kind in PROBES}
         self.clock: GpuClock = made[GpuClock]
         self.sequences: Sequences = made[Sequences]
+        self.threads: Threads = made[Threads]
         self._probes: list[Probe] = list(made.values())
         self._each_step: list[Probe] = []
         self._due_ns = 0
@@ -45,7 +51,10 @@ class Probes:
                 probe.each_step(boundary)
             except Exception as error:
                 self._drop(probe, error)
-        self.boundaries.append(boundary)
+        boundaries = self.boundaries
+        if boundaries and boundary["time_ns"] - boundaries[-1]["time_ns"] >= LEAST_LONG_NS:
+            self.around_slow_steps += boundaries[-1], boundary
+        boundaries.append(boundary)
 
     def set_in_session(self, in_session: bool) -> None:
         self.subject.in_session, self._due_ns = in_session, 0
@@ -58,6 +67,7 @@ class Probes:
     def restart(self, boundaries: list[Row]) -> None:
         """Go on from these boundaries, since the steps have new numbers or a new meaning."""
         self.boundaries = deque(boundaries, maxlen=_MAX_BOUNDARIES)
+        self.around_slow_steps.clear()
         self.readings.clear()
         self._due_ns = 0
 

@@ -111,6 +111,8 @@ class RankHistory(Course, kw_only=True, omit_defaults=True):
     """File, function and line."""
     stacks: list[list[Count]] = []
     """Indices into `frames`, outermost first."""
+    is_recent_only: bool = False
+    """The job has turned its history off, so this has only its latest steps, with no stacks."""
     readings: Annotated[list[_Reading], _FEW] = []
     """Only in the first releases' files. They are moved to `series` as such a file is read."""
 

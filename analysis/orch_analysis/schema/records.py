@@ -119,6 +119,14 @@ class RangeTiming(Struct):
     total_ns: int
 
 
+class BusyThread(Struct):
+    """One of a rank's other Python threads, with its use of the CPU during a session."""
+
+    name: str
+    ident: int
+    cpu_cores: float
+
+
 class AgentRecord(Struct, kw_only=True):
     """What the agent in a rank knows about a session."""
 
@@ -143,6 +151,7 @@ class AgentRecord(Struct, kw_only=True):
     on_gpu: bool = False
     setup: dict[str, str] = {}
     """Versions, and a fixed list of settings."""
+    threads: list[BusyThread] = []
 
     @property
     def reached_a_limit(self) -> bool:

@@ -175,4 +175,6 @@ def _warnings(rank_count: int, histories: Histories) -> list[str]:
             reasons[f"No history, because {history}."].append(rank)
         elif not history.segments:
             reasons["No step has been made yet."].append(rank)
+        elif history.is_recent_only:
+            reasons["ORCH_HISTORY is 0, so only recent step times are known."].append(rank)
     return [f"{capitalised(name_ranks(ranks))}: {text}" for text, ranks in reasons.items()]

@@ -22,7 +22,7 @@ def test_reducers_fit_the_cgroup_of_a_node_with_128_cores(
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128))
-    monkeypatch.setattr(limits, "cgroup_folders", lambda _: [("cpu.max" in files, tmp_path)])
+    monkeypatch.setattr("orch_agent.cgroups.folders", lambda _: [("cpu.max" in files, tmp_path)])
     monkeypatch.setattr(limits, "free_bytes", lambda: free_gib << 30)
 
     assert reducer.how_many_at_once() == count

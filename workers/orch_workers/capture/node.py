@@ -151,6 +151,9 @@ class NodeSession:
             with ThreadPoolExecutor(1) as pool:
                 stopping = pool.submit(self._outside.stop)
                 self._each(RankCapture.collect)
+                if not armed:
+                    # Nothing ran inside the ranks, so the window's steps are the job's own too.
+                    self._each(RankCapture.save_history)
             outside = stopping.result()
             recording.mark_window(self._site, start_ns, end_ns, by_steps=bool(armed))
             recording.begin_digests(self._site, reducers)

@@ -63,7 +63,7 @@ class RankCapture:
             raise BusyError(f"rank {self._target.record.rank} is in another capture")
 
     def save_history(self) -> None:
-        """Store the run's history. Called before any sampler starts, it shows none of them."""
+        """Store the run's history as it now stands."""
         with self._noting_failure():
             if self._link:
                 data = gzip.compress(msgspec.json.encode(self._link.history()))
