@@ -12,12 +12,12 @@ import numpy as np
 
 from benchmarks.figures import Figure, report
 from orch_analysis.align.ranks import AlignedRanks
+from orch_analysis.ledger.ledger import HOST_PHASES, Ledger, only
 from orch_analysis.read.trace import read_trace
 from orch_analysis.reduce.digest import KERNELS, Device, Lane, Part, RankDigest, Steps
 from orch_analysis.reduce.rank import reduce_trace
 from orch_analysis.spans import Floats
-from orch_analysis.verdict import diagnose
-from orch_analysis.verdict.ledger import HOST_PHASES, Ledger, only
+from orch_analysis.verdict.session import diagnose
 
 DATA = Path(__file__).parents[2] / "shared" / "data" / "verdicts"
 # The ranks that have no fault, and the parts in which their job loses nothing.

@@ -8,14 +8,12 @@ from typing import TypeVar
 
 from orch_analysis.align import breakdown, tables
 from orch_analysis.align.ranks import AlignedRanks
-from orch_analysis.history.join import with_history
 from orch_analysis.pooling import pooled
 from orch_analysis.reduce.digest import Phase, RankDigest
 from orch_analysis.reduce.metrics import NodeDigest
-from orch_analysis.schema.history import History
 from orch_analysis.schema.summary import FAILED, RankStatus, RankSummary, Summary
 from orch_analysis.stacks.functions import top_functions
-from orch_analysis.verdict import Verdict, diagnose
+from orch_analysis.verdict.session import Verdict, diagnose, past_of
 from orch_analysis.wording import capitalised, name_ranks
 
 T = TypeVar("T")
@@ -52,9 +50,8 @@ def merge(
             failures.append(f"{FAILED} {what}: {error!r}. Please report this.")
             return otherwise
 
-    verdict = guarded("verdict", lambda: diagnose(job), Verdict())
-    alone: tuple[Verdict, History | None] = verdict, None
-    verdict, history = guarded("history", lambda: with_history(job, alone[0]), alone)
+    past = guarded("history", lambda: past_of(job), None)
+    verdict = guarded("verdict", lambda: diagnose(job, past), Verdict())
     sampled = pooled([digest for digest in digests if digest.has("stacks")])
     stacks = [own for digest in sampled if (own := digest.stacks)]
     operators = ((digest.rank, digest.operators) for digest in digests)
@@ -72,7 +69,7 @@ def merge(
         unprofiled_step_ms=verdict.unprofiled_step_ms,
         accounting=verdict.accounting,
         checked=verdict.checked,
-        history=history,
+        history=guarded("history", past.history, None) if past else None,
         warnings=guarded("caveats", lambda: caveats(job), []),
         world_size=job.world_size,
         step_ms=step_ms,

@@ -76,6 +76,12 @@ class Spans(NamedTuple):
         edges = distinct(*self, *other)
         return Spans.of_segments(edges, self.covers(edges[:-1]) & other.covers(edges[:-1]))
 
+    def coarsened(self, least_ns: int) -> "Spans":
+        """Return the set without its gaps of less than that time, and then without such spans."""
+        start, end = Spans.union(self.start, self.end + least_ns)
+        is_long = end - start >= 2 * least_ns
+        return Spans(start[is_long], end[is_long] - least_ns)
+
     def overlap_ns(self, other: "Spans") -> int:
         return int(self.time_between(*other).sum())
 

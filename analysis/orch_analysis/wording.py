@@ -68,6 +68,14 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(distinct) != 1)} {', '.join(parts)}" + f" and {rest} more" * (rest > 0)
 
 
+def who(ranks: Iterable[int], world_size: int) -> str:
+    """Return the ranks as a sentence's subject: `every rank`, or with none `the job`."""
+    named = set(ranks)
+    return (
+        "every rank" if len(named) == world_size > 1 else name_ranks(named) if named else "the job"
+    )
+
+
 def _runs(numbers: Iterable[int], limit: int | None) -> tuple[list[list[int]], int]:
     """Return the first runs of consecutive numbers, and how many numbers come after them."""
     pairs = list(enumerate(sorted(set(numbers))))

@@ -15,8 +15,8 @@ from orch.sdk.session import Session
 from orch.sources import Location, open_source
 from orch_analysis.compare import verdict
 from orch_analysis.compare.runs import ComparedRun, history_of, world_size_of
-from orch_analysis.history.stretch import require_stretch
 from orch_analysis.schema.compare import Comparison
+from orch_analysis.verdict.stretch import require_stretch
 
 Reference = Session | Location
 

@@ -7,10 +7,11 @@ import msgspec
 
 from orch_agent.history.keeper import FROZEN, IN_NATIVE_CODE
 from orch_agent.history.record import SAMPLE_GAP_NS, Record, is_long
-from orch_analysis.history.account import Account
-from orch_analysis.history.run import Run
+from orch_analysis.history.past import Past
+from orch_analysis.history.run import RunHistory
 from orch_analysis.reduce.history import reduce_history
 from orch_analysis.schema.history import RankHistory
+from orch_analysis.verdict.account import Account
 
 TORCH = "/env/lib/python3.11/site-packages/torch"
 TICK_NS = 2 * 10**9
@@ -48,17 +49,19 @@ class SimulatedRun:
     """`extra(step, rank)` returns the (stack, ms) of any work beyond the usual step.
 
     `memory(step, rank)` returns readings by name, and `speed(step)` stretches the usual step.
+    With `queue`, steps are timed on a host that waits for its GPU once in that many.
     `on_tick`, if set, is called at each `tick_ns`, also in mid-step.
     """
 
     def __init__(
         self, *, ranks=2, step_ms=100, noise=0.03, seed=0, extra=None, memory=None, speed=None,
-        captures=(), on_gpu=False,
+        captures=(), on_gpu=False, queue=0,
     ):  # fmt: skip
         self.step, self.now_ns = 1, START_NS
         self.step_ms, self._noise, self._random = step_ms, noise, random.Random(seed)
         self._extra, self._speed = extra or (lambda *_: []), speed or (lambda _: 1)
         self._memory, self._captures, self._on_gpu = memory or (lambda *_: {}), captures, on_gpu
+        self._queue, self._queued_ms = queue, 0
         self.ends = deque(maxlen=8)
         self.records = [Record(lambda *_: 0) for _ in range(ranks)]
         self._due = [(START_NS, False)] * ranks
@@ -83,19 +86,29 @@ class SimulatedRun:
 
     def memory(self, rank):
         values = {"host_bytes": 2e9, "gpu_bytes": 7e10 * self._on_gpu}
+        values |= {"host_lead_ns": 1} if self._on_gpu and not self._queue else {}
         return {k: int(v) or None for k, v in (values | self._memory(self.step, rank)).items()}
 
     def digests(self):
         return {rank: reduce_history(self.history(rank)) for rank in range(len(self.records))}
 
+    def past(self):
+        return Past(RunHistory(self.digests(), {}, len(self.records)))
+
     def account(self):
-        return Account(Run(self.digests(), {}, len(self.records)))
+        return Account(self.past())
 
     def _make_step(self):
         usual_ms = (
             self.step_ms * self._speed(self.step) * self._random.lognormvariate(0, self._noise)
         )
         extras = [self._extra(self.step, rank) for rank in range(len(self.records))]
+        if self._queue:
+            # The host takes a tenth of a step to queue it, and waits for them all in the last.
+            self._queued_ms, usual_ms = self._queued_ms + 0.9 * usual_ms, 0.1 * usual_ms
+            if self.step % self._queue == 0:
+                extras = [[(ITEM, self._queued_ms), *own] for own in extras]
+                self._queued_ms = 0
         longest_ms = max(sum(ms for _, ms in own) for own in extras)
         end_ns = self.now_ns + round((usual_ms + longest_ms) * 1e6)
         is_own = any(self.step in capture for capture in self._captures)

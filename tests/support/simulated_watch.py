@@ -6,7 +6,7 @@ from orch.sessions.runs import group_runs
 from orch.triggers.detector import Detector
 from orch.triggers.launches import Launch
 from orch_analysis.reduce.history import reduce_history
-from orch_analysis.schema.hang import Watch
+from orch_analysis.schema.hang import HangCheck
 from orch_analysis.schema.records import Boundary
 from orch_analysis.schema.watch import Pulse
 from orch_workers.discovery import RankProcess
@@ -46,7 +46,7 @@ class SimulatedWatch:
 
     def watch_for_hang(self, run, patience_s):
         self.hang_checks_s.append((self.run.tick_ns - self.run.now_ns) / 1e9)
-        return Watch(world_size=run.world_size, looks=[[], []])
+        return HangCheck(world_size=run.world_size, looks=[[], []])
 
     def of(self, launch):
         return self.incidents

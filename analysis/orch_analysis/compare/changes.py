@@ -15,13 +15,14 @@ from msgspec.structs import replace
 
 from orch_analysis.compare.runs import ComparedRun
 from orch_analysis.compare.work import Cell, Work
-from orch_analysis.history.blame import Contrast, Samples, blame
-from orch_analysis.reduce.digest import DEVICE_PARTS, Part, Place
+from orch_analysis.history.suspects import suspects
+from orch_analysis.reduce.digest import DEVICE_PARTS, Part
 from orch_analysis.schema.compare import Change, Count, Presence
 from orch_analysis.schema.findings import Resource
-from orch_analysis.schema.stacks import Frame
+from orch_analysis.schema.stacks import Frame, Place
 from orch_analysis.spans import Floats
-from orch_analysis.stacks.line import Pick, name_line
+from orch_analysis.stacks.line import Samples
+from orch_analysis.stacks.picks import Contrast, Pick
 
 K = TypeVar("K")
 Side = Sequence[ComparedRun]
@@ -34,6 +35,7 @@ _PHASES = {
     Part.OPTIMIZER_KERNELS: "optimizer",
     Part.OTHER_KERNELS: "other",
     Part.COPY: "memory_copy",
+    Part.INTERRUPTED: "gpu_sharing",
 }
 _SAMPLED = (Part.DATA_LOADING, Part.FORWARD, Part.BACKWARD, Part.OPTIMIZER, Part.PYTHON)
 # Traces are read for at most this many ranks of a run, and runs of a side.
@@ -224,11 +226,14 @@ def _picks(side: Side, ranks: list[int]) -> list[Pick]:
 def _line(part: Part, delta_ms: float, slower: list[Pick], quicker: list[Pick]) -> str | None:
     if not (slower and quicker):
         return None
-    is_loading, activity = part == Part.DATA_LOADING, part.name.lower()
-    line = name_line(
-        slower, quicker, activity_name=activity, loading=is_loading, lost_ms=abs(delta_ms)
+    contrast, lost_ms = Contrast(slower, quicker), abs(delta_ms)
+    is_loading = part == Part.DATA_LOADING
+    lines = (
+        contrast.in_loading(lost_ms)
+        if is_loading
+        else contrast.in_activity(part.name.lower(), lost_ms)
     )
-    return line.location if line else None
+    return lines[0].location if lines else None
 
 
 def _counts(base: list[Work], candidate: list[Work]) -> list[Count]:
@@ -259,19 +264,21 @@ def _counts(base: list[Work], candidate: list[Work]) -> list[Count]:
 def _from_samples(base: Side, candidate: Side, delta_ms: float) -> Iterator[Change]:
     sides = [_samples(side) for side in (base, candidate)]
     quicker, slower = sides if delta_ms > 0 else sides[::-1]
-    contrasts = {rank: Contrast(slower[rank], quicker[rank]) for rank in slower.keys() & quicker}
-    usual_ms = [fmean(s.sample_ms * s.count for s in side.values()) for side in sides if side]
+    contrasts = {rank: (slower[rank], quicker[rank]) for rank in slower.keys() & quicker}
+    usual_ms = [
+        fmean(sum(s.counts.values()) / s.per_ms for s in side.values()) for side in sides if side
+    ]
     if not contrasts or not (lost_ms := abs(usual_ms[1] - usual_ms[0])):
         return
-    found = blame(contrasts, lost_ms)
+    found = suspects(contrasts, lost_ms)
     # Samples give each activity's time only roughly, where the whole is known well.
     scale = np.sign(delta_ms) * lost_ms / max(sum(one.ms for one in found), lost_ms)
-    for one in (one for one in found if not one.activity.may_wait):
-        phase = "other" if one.activity.cause == "python" else one.activity.cause
+    for one in (one for one in found if not one.fault.may_wait):
+        phase = "other" if one.fault.activity == "python" else one.fault.activity
         yield Change(
             delta_ms=float(one.ms * scale),
             phase=phase,
-            location=one.location,
+            location=one.line.location if one.line else None,
             resource="host",
             ranks=one.ranks,
         )
@@ -286,7 +293,8 @@ def _samples(side: Side) -> dict[int, Samples]:
                 places[rank][Place(cause, frame and Frame(*frame), may_wait)] += count
     counts, means_ms = np.array([block for s in stretches for block in s.blocks]).reshape(-1, 2).T
     return {
-        rank: Samples(own, float(counts @ means_ms / counts.sum())) for rank, own in places.items()
+        rank: Samples.of(own.elements(), float(counts @ means_ms / counts.sum()))
+        for rank, own in places.items()
     }
 
 

@@ -12,23 +12,24 @@ from orch_analysis.align.ranks import AlignedRanks
 from orch_analysis.compare.work import Work, work_of
 from orch_analysis.errors import InputError
 from orch_analysis.export.timeline import Opener
-from orch_analysis.history.run import Run
-from orch_analysis.history.stretch import MIN_STEPS, present_steps, stretch_of
+from orch_analysis.history.past import Past
+from orch_analysis.history.run import RunHistory
+from orch_analysis.ledger import limits
+from orch_analysis.ledger.ledger import HOST_PARTS, Ledger, total
 from orch_analysis.read.trace import read_trace
 from orch_analysis.reduce.digest import RankDigest
 from orch_analysis.schema.compare import Stretch
-from orch_analysis.verdict import limits
-from orch_analysis.verdict.ledger import HOST_PARTS, Ledger, total
+from orch_analysis.verdict.stretch import stretch_of
 from orch_analysis.wording import some_of
 
 Blocks = list[tuple[int, float]]
 """Numbers of consecutive steps, each with their mean ms."""
 
 
-def history_of(digests: Sequence[RankDigest]) -> Run | None:
+def history_of(digests: Sequence[RankDigest]) -> RunHistory | None:
     histories = {d.rank: d.history for d in digests if d.history and d.history.segments}
     nodes = {digest.rank: digest.node for digest in digests}
-    return Run(histories, nodes, world_size_of(digests)) if histories else None
+    return RunHistory(histories, nodes, world_size_of(digests)) if histories else None
 
 
 def world_size_of(digests: Sequence[RankDigest]) -> int | None:
@@ -51,7 +52,7 @@ class ComparedRun:
         self._work: dict[int, Work | None] = {}
         self.world_size = stretch.world_size if stretch else world_size_of(digests)
         if history := history_of(digests):
-            self.stretch = stretch_of(history, present_steps(history), self.world_size)
+            self.stretch = stretch_of(history, Past(history).present_steps, self.world_size)
 
     @cached_property
     def ledger(self) -> Ledger | None:
@@ -71,7 +72,7 @@ class ComparedRun:
             if agent and limits.WARM_UP_STEPS <= start.step < (agent.lead_in_step or end.step)
             if end.step == start.step + 1 and end.time_ns > start.time_ns and end.cpu_ns is None
         ]
-        return blocks if len(blocks) >= MIN_STEPS else []
+        return blocks if len(blocks) >= limits.MIN_STEPS else []
 
     @cached_property
     def profiled(self) -> Blocks:

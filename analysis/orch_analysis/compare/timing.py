@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from orch_analysis.compare.runs import Blocks
+from orch_analysis.ledger.pace import batch_means
 
 RUN_TO_RUN = 0.01
 CORE_TO_CORE = 0.05
@@ -49,11 +50,8 @@ class Interval(NamedTuple):
 def estimate(blocks: Blocks, computing: float) -> Estimate:
     counts, means_ms = np.array(blocks, dtype=float).T
     steps, batches = int(counts.sum()), min(len(blocks), _BATCHES)
-    totals_ms = np.append(0, np.cumsum(counts * means_ms))
-    edges = np.linspace(0, steps, batches + 1)
-    mean_ms = float(totals_ms[-1] / steps)
-    errors = np.diff(np.interp(edges, np.append(0, counts.cumsum()), totals_ms))
-    errors = errors / errors.mean() - 1
+    mean_ms = float(counts @ means_ms / steps)
+    errors = batch_means(counts, means_ms, batches) / mean_ms - 1
     squares = float(errors @ errors)
     correlation = np.clip(errors[1:] @ errors[:-1] / (squares or 1), 0, _MAX_CORRELATION).item()
     of_mean = squares / max(batches - 1, 1) / batches * (1 + correlation) / (1 - correlation)

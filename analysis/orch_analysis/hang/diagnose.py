@@ -6,7 +6,7 @@ from typing import NamedTuple
 from orch_analysis.hang.explain import Explainer, unseen_reason
 from orch_analysis.hang.ranks import RankState, rank_states
 from orch_analysis.hang.waits import Blame, find_culprits, find_waits
-from orch_analysis.schema.hang import Watch
+from orch_analysis.schema.hang import HangCheck
 from orch_analysis.schema.summary import RankSummary, StackGroup, Summary
 from orch_analysis.stacks.code import UserCode
 from orch_analysis.wording import name_ranks
@@ -24,38 +24,38 @@ class Diagnosis(NamedTuple):
     """False while more snapshots could change the answer."""
 
 
-def diagnose(watch: Watch) -> Diagnosis:
+def diagnose(check: HangCheck) -> Diagnosis:
     """Return the diagnosis. A single round of snapshots is taken to be dumps of a job that hung."""
-    live = len(watch.looks) > 1
-    states = rank_states(watch)
+    live = len(check.looks) > 1
+    states = rank_states(check)
     waits = find_waits(states, live=live)
     blame = find_culprits(states, waits)
     code = UserCode(state.stack for state in states.values())
-    reason, settled = _why_no_finding(blame, states, watch) if live else (None, True)
+    reason, settled = _why_no_finding(blame, states, check) if live else (None, True)
     findings = [Explainer(states, waits, code, live).finding(blame)] if blame and not reason else []
     problems = dict.fromkeys(
-        problem for snapshot in watch.looks[-1] for problem in snapshot.problems
+        problem for snapshot in check.looks[-1] for problem in snapshot.problems
     )
     summary = Summary(
         findings=findings,
         warnings=[*filter(None, [reason]), *list(problems)[:10]],
-        world_size=watch.world_size or max(states, default=-1) + 1,
+        world_size=check.world_size or max(states, default=-1) + 1,
         ranks=[_rank_summary(state, live) for state in states.values()],
         stack_groups=_stack_groups(states, code, set(findings[0].ranks if findings else ())),
     )
     return Diagnosis(summary, settled)
 
 
-def overrule(summary: Summary, watch: Watch) -> None:
+def overrule(summary: Summary, check: HangCheck) -> None:
     """Replace the summary's verdict with the hang, if the job that was profiled is hung."""
-    hang = diagnose(watch).summary
+    hang = diagnose(check).summary
     if hang.findings:
         summary.findings, summary.stack_groups = hang.findings, hang.stack_groups
         summary.accounting, summary.checked = [], None
 
 
 def _why_no_finding(
-    blame: Blame | None, states: dict[int, RankState], watch: Watch
+    blame: Blame | None, states: dict[int, RankState], check: HangCheck
 ) -> tuple[str | None, bool]:
     """Return why a live job gets no finding, or None if it gets one, and whether that is final."""
     seen = [state for state in states.values() if not state.unseen]
@@ -63,7 +63,7 @@ def _why_no_finding(
         ((s.snapshots[-1].steady_ns - s.snapshots[0].steady_ns) / 1e9 for s in seen if s.snapshots),
         default=0,
     )
-    patience_s = watch.patience_s or _patience_s(seen)
+    patience_s = check.patience_s or _patience_s(seen)
     stuck = [state for state in seen if state.stuck]
     if not seen:
         return "No rank could be seen, so it is not known whether the job is hung.", True

@@ -11,7 +11,13 @@ from orch_analysis.read import pyspy
 from orch_analysis.read.files import MAX_RANK, decode_text, read_head, read_limited, read_record
 from orch_analysis.read.recorder import MAX_BYTES, PICKLE_MAGIC, read_recorder
 from orch_analysis.read.trace.ranks import rank_in_name
-from orch_analysis.schema.hang import WATCH_RECORD, RankSnapshot, Recorder, ThreadSnapshot, Watch
+from orch_analysis.schema.hang import (
+    WATCH_RECORD,
+    HangCheck,
+    RankSnapshot,
+    Recorder,
+    ThreadSnapshot,
+)
 from orch_analysis.schema.summary import Summary
 
 # Dumps of one hang are written within minutes of each other's last operation.
@@ -25,7 +31,7 @@ _Set = dict[int, Recorder]
 def diagnose_files(files: Sequence[Path], named: Collection[Path] = ()) -> Summary:
     """Return the diagnosis. Files that are not dumps are skipped, unless the user `named` them."""
     if watches := [file for file in files if _is_watch(file)]:
-        summary = diagnose(_read_watch(watches[-1])).summary
+        summary = diagnose(_read_check(watches[-1])).summary
         summary.warnings += [f"Left out an older look: {file}" for file in watches[:-1]]
         return summary
     warnings: list[str] = []
@@ -42,7 +48,7 @@ def diagnose_files(files: Sequence[Path], named: Collection[Path] = ()) -> Summa
     snapshots = [
         RankSnapshot(rank=r, recorder=recorders.get(r), thread=threads.get(r)) for r in ranks
     ]
-    summary = diagnose(Watch(world_size=ranks[-1] + 1, looks=[snapshots])).summary
+    summary = diagnose(HangCheck(world_size=ranks[-1] + 1, looks=[snapshots])).summary
     verdict = (
         "Dumps show one moment. If the job had not stalled when they were written, these waits "
         "may be ordinary ones."
@@ -59,11 +65,11 @@ def _is_watch(path: Path) -> bool:
     return path.name == WATCH_RECORD and b'"schema_version"' in read_head(path, 100)
 
 
-def _read_watch(path: Path) -> Watch:
-    watch = read_record(path, Watch, 8 * MAX_BYTES)
-    if not watch.looks or (watch.world_size or 0) > MAX_RANK:
+def _read_check(path: Path) -> HangCheck:
+    check = read_record(path, HangCheck, 8 * MAX_BYTES)
+    if not check.looks or (check.world_size or 0) > MAX_RANK:
         raise InputError(f"{path} holds no usable look at a job. Run `orch hang --job` again.")
-    return watch
+    return check
 
 
 def _read_sets(

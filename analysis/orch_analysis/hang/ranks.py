@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
-from orch_analysis.schema.hang import Operation, RankSnapshot, Recorder, ThreadSnapshot, Watch
+from orch_analysis.schema.hang import HangCheck, Operation, RankSnapshot, Recorder, ThreadSnapshot
 from orch_analysis.schema.stacks import Stack
 from orch_analysis.stacks.code import activity_of, communication_call, loader_is_idle, origin
 
@@ -166,13 +166,13 @@ class RankState:
         return len(self._threads) > 1 and len(stacks) == 1
 
 
-def rank_states(watch: Watch) -> dict[int, RankState]:
+def rank_states(check: HangCheck) -> dict[int, RankState]:
     """Return the state of every rank that was seen, or that the world size or a group implies."""
     snapshots: dict[int, list[RankSnapshot]] = defaultdict(list)
-    for moment in watch.looks:
+    for moment in check.looks:
         for snapshot in moment:
             snapshots[snapshot.rank].append(snapshot)
-    expected = {*snapshots, *range(watch.world_size or 0)}
+    expected = {*snapshots, *range(check.world_size or 0)}
     for seen in snapshots.values():
         for group in seen[-1].recorder.groups.values() if seen[-1].recorder else ():
             expected.update(group.ranks)

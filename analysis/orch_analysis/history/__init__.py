@@ -1,1 +1,1 @@
-"""Accounts for a whole run from its history: what recurs, what changed, stalls and leaks."""
+"""Finds the losses that a run's always-on record shows."""

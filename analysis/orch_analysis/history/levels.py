@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orch_analysis.history.run import Run
-from orch_analysis.spans import Floats
-from orch_analysis.verdict import limits
+from orch_analysis.history.run import RunHistory
+from orch_analysis.ledger import limits
+from orch_analysis.spans import Floats, Mask
 
 # What a further level must take off the chi-square: a difference of five standard errors.
 _LEVEL_PENALTY = 25
@@ -17,8 +17,10 @@ _RAMP_KNOTS = 32
 # However many steps are averaged, a job's speed wanders by at least this share.
 _LEAST_WANDER = 0.01
 # A level shorter than this is no baseline, and no present either.
-_MIN_STEPS, _MIN_LEVEL_S = 5, 1
+_MIN_LEVEL_S = 1
 _SETTLED_S = 30
+# A change of this size begins the present.
+_NEW_LEVEL = 0.05
 _MAD_TO_SIGMA = 1.48
 
 
@@ -35,26 +37,34 @@ class Level(NamedTuple):
     def duration_s(self) -> float:
         return self.steps * self.ms / 1000
 
+    @property
+    def is_lasting(self) -> bool:
+        return self.steps >= limits.MIN_STEPS and self.duration_s >= _MIN_LEVEL_S
 
-class Change(NamedTuple):
+
+class Shift(NamedTuple):
     step: int
     """The first step that was affected."""
     before: Level
     after: Level
     is_gradual: bool = False
 
+    @property
+    def ms(self) -> float:
+        return self.after.ms - self.before.ms
+
 
 class Levels:
     """Leaves out warm-up, long steps, and the steps that orch's captures touched."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunHistory) -> None:
         rows = [(s.first_step, s.steps, s.duration_ns - s.excess_ns) for s in run.segments]
         first, steps, usual_ns = np.array(rows, dtype=float).T
         self.is_undisturbed = run.is_undisturbed(first, first + steps)
         kept = self.is_undisturbed & (first >= limits.WARM_UP_STEPS) & (usual_ns > 0)
         self._first, self._steps = first[kept], steps[kept]
         self._ms = usual_ns[kept] / self._steps / 1e6
-        self.changes: list[Change] = []
+        self.shifts: list[Shift] = []
         self.present_ms: float | None = None
         self.noise = 0.0
         """The standard deviation of one step, as a share of it."""
@@ -63,56 +73,82 @@ class Levels:
         self._values = np.log(self._ms)
         self._weights = self._precisions()
         edges = self._edges()
-        self.changes = list(self._changes(edges))
+        self.shifts = list(self._shifts(edges))
         # The end of a drift is not the mean of its last level.
-        ends = [self._level(0, edges[1]), *(change.after for change in self.changes)]
-        self.present_ms = next((e for e in reversed(ends) if e.steps >= _MIN_STEPS), ends[-1]).ms
+        ends = [self._level(0, edges[1]), *(change.after for change in self.shifts)]
+        self.present_ms = next(
+            (e for e in reversed(ends) if e.steps >= limits.MIN_STEPS), ends[-1]
+        ).ms
 
-    def standing(self) -> Iterator[tuple[Change, float]]:
-        """Yield each rise that has not been undone, with the ms a step that remain of it."""
+    def standing(self) -> Iterator[Shift]:
+        """Yield what remains of each rise that has not been undone."""
         counted_ms = 0.0
-        for at, change in enumerate(self.changes):
+        for at, change in enumerate(self.shifts):
             before, after = change.before, change.after
             if self.present_ms is None or after.ms <= before.ms:
+                counted_ms = min(counted_ms, after.ms) if after.is_lasting else counted_ms
                 continue
             earlier, later = self._first < change.step, self._first >= after.first_step
             if not (self._is_enough(earlier) and self._is_enough(self._first >= change.step - 1)):
                 continue
             was_ms = max(before.ms, counted_ms)
-            if before.duration_s < _SETTLED_S and not change.is_gradual:
-                # The end of a brief dip is no slowdown.
+            if self._ends_a_dip(change, earlier):
                 was_ms = max(was_ms, self._median_ms(earlier))
             is_ms = min(after.ms, self.present_ms, *self._later_levels_ms(at))
             if not change.is_gradual:
                 is_ms = min(is_ms, self._median_ms(later))
             if is_ms > was_ms:
                 counted_ms = is_ms
-                yield change._replace(before=self._baseline(at)), is_ms - was_ms
+                baseline = self._baseline(at)._replace(ms=was_ms)
+                yield change._replace(before=baseline, after=after._replace(ms=is_ms))
+
+    def present_step(self, tolerance: float) -> int:
+        """Return the step since which the job has had its present speed.
+
+        A level that is within `tolerance` of the one before it counts only once it has stood.
+        """
+        levels = [shift.before for shift in self.shifts[:1]] + [s.after for s in self.shifts]
+        starts = [
+            level.first_step
+            for earlier, level in pairwise(one for one in levels if one.is_lasting)
+            if abs(level.ms / earlier.ms - 1)
+            >= max(_NEW_LEVEL, tolerance * (level.duration_s < limits.LASTING_S))
+        ]
+        # Without two lasting levels, what came before the only one is warm-up.
+        return max(starts, default=next((one.first_step for one in levels if one.is_lasting), 0))
+
+    def _ends_a_dip(self, rise: Shift, earlier: Mask) -> bool:
+        """Return whether the level before a rise was too brief to be the job's speed."""
+        if rise.is_gradual or rise.before.duration_s >= _SETTLED_S:
+            return False
+        is_back = rise.after.ms <= (1 + limits.LARGE) * self._median_ms(earlier)
+        so_far_s = (self._steps * self._ms)[earlier].sum() / 1000
+        return is_back or rise.before.duration_s < min(limits.LASTING_S, so_far_s / 4)
 
     def _later_levels_ms(self, at: int) -> Iterator[float]:
         """Yield the levels that lasted long enough to have undone a rise, whatever came next."""
-        rise = self.changes[at]
-        for later in self.changes[at + 1 :]:
+        rise = self.shifts[at]
+        for later in self.shifts[at + 1 :]:
             stood_s = (later.step - rise.step) * rise.after.ms / 1000
             if later.after.duration_s >= min(_SETTLED_S, stood_s / 2):
                 yield later.after.ms
 
     def _baseline(self, at: int) -> Level:
         """Return the level before a rise. A brief one has few samples, so it is widened."""
-        rise = self.changes[at]
+        rise = self.shifts[at]
         level = rise.before
-        for earlier in reversed(self.changes[:at]):
+        for earlier in reversed(self.shifts[:at]):
             is_alike = abs(earlier.before.ms - level.ms) < (rise.after.ms - level.ms) / 4
             if level.duration_s >= _SETTLED_S or not is_alike:
                 break
             level = level._replace(first_step=earlier.before.first_step)
         return level
 
-    def _is_enough(self, rows: np.ndarray) -> bool:
+    def _is_enough(self, rows: Mask) -> bool:
         duration_s = (self._steps * self._ms)[rows].sum() / 1000
-        return bool(self._steps[rows].sum() >= _MIN_STEPS and duration_s >= _MIN_LEVEL_S)
+        return bool(self._steps[rows].sum() >= limits.MIN_STEPS and duration_s >= _MIN_LEVEL_S)
 
-    def _median_ms(self, rows: np.ndarray) -> float:
+    def _median_ms(self, rows: Mask) -> float:
         weights = self._steps[rows]
         return float(np.quantile(self._ms[rows], 0.5, weights=weights, method="inverted_cdf"))
 
@@ -142,7 +178,7 @@ class Levels:
             edges.insert(0, starts[edges[0]])
         return edges
 
-    def _changes(self, edges: list[int]) -> Iterator[Change]:
+    def _shifts(self, edges: list[int]) -> Iterator[Shift]:
         """Yield the changes between levels. Several in one direction may be one drift."""
         levels = list(pairwise(edges))
 
@@ -159,18 +195,18 @@ class Levels:
             else:
                 yield from (self._sudden(before, after) for before, after in pairwise(stairs))
 
-    def _sudden(self, before: tuple[int, int], after: tuple[int, int]) -> Change:
+    def _sudden(self, before: tuple[int, int], after: tuple[int, int]) -> Shift:
         """Place the change inside the segments around it, by how far their means have moved."""
         old, new = self._level(*before), self._level(*after)
         near = slice(before[1] - 1, after[0] + 1)
         moved = ((self._ms[near] - old.ms) / (new.ms - old.ms)).clip(0, 1)
         step = self._first[after[0]] + self._steps[after[0]] - (self._steps[near] * moved).sum()
-        return Change(round(step), old, new)
+        return Shift(round(step), old, new)
 
-    def _drift(self, levels: list[tuple[int, int]], changes: int) -> Change | None:
+    def _drift(self, levels: list[tuple[int, int]], changes: int) -> Shift | None:
         """Return one gradual change, if a straight ramp fits better than the sudden ones do."""
         start, end = levels[0][0], levels[-1][1]
-        if end - start < 2 * _MIN_STEPS:
+        if end - start < 2 * limits.MIN_STEPS:
             return None
         ms, weights = self._ms[start:end], (self._weights / self._ms**2)[start:end]
         stairs = np.concatenate([np.full(b - a, self._level(a, b).ms) for a, b in levels])
@@ -185,13 +221,16 @@ class Levels:
         misfits = (ms - mean_ms - rises_ms[:, None] * centred) ** 2 @ weights
         best = int(misfits.argmin())
         allowed = (ms - stairs) ** 2 @ weights + _LEVEL_PENALTY * (changes - 1) - _RAMP_PENALTY
-        if misfits[best] > allowed or ((ramps[best] > 0) & (ramps[best] < 1)).sum() < _MIN_STEPS:
+        if (
+            misfits[best] > allowed
+            or ((ramps[best] > 0) & (ramps[best] < 1)).sum() < limits.MIN_STEPS
+        ):
             return None
         whole, began, ended = self._level(start, end), round(low[best, 0]), round(high[best, 0])
         was_ms = float(mean_ms - rises_ms[best] * (ramps[best] @ shares))
         # The levels reach a quarter of the way in, so that a drift from the start has both.
         margin = (ended - began) // 4
-        return Change(
+        return Shift(
             began,
             Level(whole.first_step, began + margin, was_ms),
             Level(ended - margin, whole.end_step, was_ms + float(rises_ms[best])),

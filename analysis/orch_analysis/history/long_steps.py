@@ -1,32 +1,26 @@
-"""Sorts a run's long steps into what recurs and single stalls, and prices both."""
+"""Sorts a run's long steps into what recurs and single stalls."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
-import numpy as np
-
-from orch_analysis.history.blame import PURPOSES, Blame, Contrast, Samples, blame, finding_of
-from orch_analysis.history.run import Run, Trouble
-from orch_analysis.reduce.digest import Place
-from orch_analysis.schema.findings import Finding
+from orch_analysis.history.run import RunHistory
+from orch_analysis.history.suspects import PURPOSES, Suspect, loss_of, samples_of, suspects
+from orch_analysis.ledger import limits
+from orch_analysis.ledger.loss import Loss, Pattern
+from orch_analysis.ledger.period import RECENT_STRIKES, period_of
 from orch_analysis.schema.history import LongStep
-from orch_analysis.spans import Mask
-from orch_analysis.verdict import limits
-from orch_analysis.verdict.causes.registry import CAUSES
-from orch_analysis.wording import capitalised, duration, ms
+from orch_analysis.schema.stacks import Place
+from orch_analysis.wording import ms
 
-# A period must fill this share of its slots. One that is set by the clock wanders a little.
-_MIN_FILLED, _PERIOD_TOLERANCE = 0.6, 0.02
 # Noise can make a few long steps at equal gaps, but not this many over this long.
-_MIN_REPEATS, _MIN_SPAN_S = 5, 3
+MIN_REPEATS, _MIN_SPAN_S = 5, 3
 # What has missed this many of its turns has stopped.
 _TURNS_MISSED = 2.5
-_RECENT_STRIKES = 32
 _MAX_STALLS = 3
+_WARMING = ("compilation", "autotuning")
 
 
 class Event(NamedTuple):
@@ -44,7 +38,7 @@ class _Strike(NamedTuple):
     """The part of the event that one activity holds."""
 
 
-def events_of(run: Run) -> list[Event]:
+def events_of(run: RunHistory) -> list[Event]:
     """Return the long steps, less warm-up and those that orch caused on any rank."""
     paced = [s for s in run.pacer.long_steps if s.step >= limits.WARM_UP_STEPS and not s.is_own]
     events = [Event(one.step, one.start_ns, one.excess_ms, {}) for one in paced]
@@ -69,7 +63,7 @@ def _counterpart(paced: LongStep, steps: list[LongStep], starts_ns: list[int]) -
     return steps[at] if at < len(steps) and steps[at].step == paced.step else None
 
 
-def stall_matters(run: Run, step: int, lost_ms: float) -> bool:
+def stall_matters(run: RunHistory, step: int, lost_ms: float) -> bool:
     shortest_s, longest_s = limits.STALL_HORIZON_S
     horizon_s = max(run.age_s(step), min(run.duration_s, longest_s), shortest_s)
     return lost_ms / 1000 >= limits.FLOOR * horizon_s
@@ -78,17 +72,25 @@ def stall_matters(run: Run, step: int, lost_ms: float) -> bool:
 class LongSteps:
     """`usual_ms` is the job's present step time without them."""
 
-    def __init__(self, run: Run, events: Sequence[Event], usual_ms: float) -> None:
+    def __init__(self, run: RunHistory, events: Sequence[Event], usual_ms: float) -> None:
         self._run, self._events, self._usual_ms = run, events, usual_ms
         step_ms = median(own.usual_ns / 1e6 for e in events for own in e.ranks.values())
         self._usual = {
-            rank: Samples.of(history, (i for s in history.segments for i in s.samples), step_ms)
+            rank: samples_of(history, (i for s in history.segments for i in s.samples), step_ms)
             for rank, history in run.ranks.items()
         }
+        self._groups = self._by_activity()
 
-    def troubles(self) -> Iterator[Trouble]:
-        stalls: list[Trouble] = []
-        for what, strikes in self._by_activity().items():
+    def waits(self) -> list[Event]:
+        """Return the long steps in which no rank was seen to work, if those are many and alike."""
+        found = [strike.event for strike in self._groups.get(None, [])]
+        usual_ms = median([event.excess_ms for event in found] or [0])
+        alike = [event for event in found if event.excess_ms < limits.FREAK * usual_ms]
+        return alike if len(alike) > 1 else []
+
+    def losses(self) -> Iterator[Loss]:
+        stalls: list[Loss] = []
+        for what, strikes in self._groups.items():
             recurring = self._recurring(what, strikes)
             if recurring:
                 yield recurring
@@ -100,12 +102,13 @@ class LongSteps:
                 and not (
                     recurring
                     and strike.event.step in recurring.strikes
-                    and strike.ms < 3 * usual_ms
+                    and strike.ms < limits.FREAK * usual_ms
                 )
             ]
-        stalls.sort(key=lambda one: (not one.matters, -(one.finding.cost_ms or 0)))
-        for place, stall in enumerate(stalls):
-            yield stall._replace(matters=stall.matters and place < _MAX_STALLS)
+        stalls.sort(key=lambda one: (not one.matters, -one.size_ms))
+        for stall in stalls[_MAX_STALLS:]:
+            stall.matters = False
+        yield from stalls
 
     def _by_activity(self) -> dict[Place | None, list[_Strike]]:
         """Share each event among the activities that hold it. None has those that no work explains.
@@ -120,39 +123,39 @@ class LongSteps:
             # The rest is samples' noise, and waits that belong to the work.
             scale = event.excess_ms / max(total_ms, event.excess_ms / 2)
             for one in found:
-                groups[one.activity].append(_Strike(event, one.ms * scale))
+                groups[one.fault].append(_Strike(event, one.ms * scale))
             unknown += [] if found else [event]
         for strikes in groups.values():
             usual_ms = median(strike.ms for strike in strikes)
             alike = [e for e in unknown if 0.5 < e.excess_ms / usual_ms < 2]
             own = {strike.event.step for strike in strikes}
-            _, members = _period(sorted(own | {event.step for event in alike}))
+            _, members = period_of(sorted(own | {event.step for event in alike}))
             if len(members & own) > len(own) / 2:
                 strikes += [_Strike(e, e.excess_ms) for e in alike if e.step in members]
                 strikes.sort(key=lambda strike: strike.event.step)
                 unknown = [e for e in unknown if e not in alike or e.step not in members]
-        _, members = _period([event.step for event in unknown])
+        _, members = period_of([event.step for event in unknown])
         pooled = self._work([event for event in unknown if event.step in members])
         for event in unknown:
-            what = pooled[0].activity if pooled and event.step in members else None
+            what = pooled[0].fault if pooled and event.step in members else None
             groups[what].append(_Strike(event, event.excess_ms))
         return {what: sorted(some, key=lambda s: s.event.step) for what, some in groups.items()}
 
-    def _recurring(self, what: Place | None, strikes: list[_Strike]) -> Trouble | None:
-        run, cause = self._run, what.cause if what else "stall"
-        if cause == "compilation":
+    def _recurring(self, what: Place | None, strikes: list[_Strike]) -> Loss | None:
+        run, cause = self._run, what.activity if what else "stall"
+        if cause in _WARMING:
             # Once a model has met all its shapes, it is warm.
             is_warm = strikes[-1].event.step < 10 * limits.WARM_UP_STEPS < run.step
             strikes = [] if is_warm else strikes
-        period, members = _period([strike.event.step for strike in strikes])
-        is_regular = len(members) > len(strikes) / 2 or len(members) >= 2 * _MIN_REPEATS
+        period, members = period_of([strike.event.step for strike in strikes])
+        is_regular = len(members) > len(strikes) / 2 or len(members) >= 2 * MIN_REPEATS
         if is_regular:
             strikes = [strike for strike in strikes if strike.event.step in members]
         elif cause in ("forward", "backward", "stall"):
             return None  # Batches differ in size, and hosts have hiccups.
-        recent = strikes[-_RECENT_STRIKES:]
+        recent = strikes[-RECENT_STRIKES:]
         is_plain = cause in PURPOSES or min((s.ms for s in recent), default=0) >= limits.STALL_MS
-        needed = _MIN_REPEATS if not is_plain else 2 if cause in ("checkpoint", "evaluation") else 3
+        needed = MIN_REPEATS if not is_plain else 2 if cause in ("checkpoint", "evaluation") else 3
         if len(recent) < needed or (
             not is_plain and run.age_s(strikes[0].event.step) < _MIN_SPAN_S
         ):
@@ -164,101 +167,59 @@ class LongSteps:
             return None
         # One freak among them is a stall of its own.
         usual_ms = median(strike.ms for strike in recent)
-        each_ms = fmean(strike.ms for strike in recent if strike.ms < 3 * usual_ms)
-        finding = self._finding(what, [strike.event for strike in strikes])
-        finding.cost_ms, finding.every_steps = round(each_ms / gap, 2), round(gap)
-        share = each_ms / gap / (each_ms / gap + self._usual_ms)
-        every = f"{'' if is_regular else 'about '}every {round(gap):,} steps"
-        finding.title = (
-            f"{capitalised(run.who(finding.ranks))}: {share:.0%} of the time goes to "
-            f"{CAUSES[finding.cause].activity}, {every}."
-        )
-        finding.evidence.insert(
+        each_ms = fmean(strike.ms for strike in recent if strike.ms < limits.FREAK * usual_ms)
+        loss = self._loss("recurring", what, [strike.event for strike in strikes])
+        loss.size_ms, loss.every_steps, loss.is_even = each_ms / gap, gap, is_regular
+        loss.strikes = {strike.event.step: strike.ms for strike in strikes}
+        loss.evidence.insert(
             0,
             f"It takes {ms(each_ms)} each time, beside usual steps of {ms(self._usual_ms)}. It was "
             f"seen {len(strikes):,} times, last at {run.when(last, recent[-1].event.start_ns)}.",
         )
         began = strikes[0].event.step
-        is_complete = len(run.pacer.long_steps) >= sum(s.long_steps for s in run.segments)
-        if is_complete and began - _TURNS_MISSED * gap > run.segments[0].first_step:
-            finding.since_step = began
+        if run.lists_all_long_steps and began - _TURNS_MISSED * gap > run.segments[0].first_step:
+            loss.since_step = began
         # Evaluations and new epochs are work that the job means to do.
         is_meant = cause == "evaluation" or (
-            cause == "data_loading" and len(finding.ranks) == len(run.ranks)
+            cause == "data_loading" and len(loss.ranks) == len(run.ranks)
         )
-        is_proven = finding.confidence == "high" and (is_regular or is_plain)
-        matters = share >= (limits.FLOOR if is_proven and not is_meant else limits.LARGE)
-        return Trouble("recurring", finding, matters, {s.event.step: s.ms for s in strikes})
+        is_sure = loss.is_proven and (is_regular or is_plain)
+        share = loss.size_ms / (loss.size_ms + self._usual_ms)
+        loss.matters = share >= (limits.FLOOR if is_sure and not is_meant else limits.LARGE)
+        return loss
 
-    def _stall(self, what: Place | None, strike: _Strike) -> Trouble:
+    def _stall(self, what: Place | None, strike: _Strike) -> Loss:
         run, event = self._run, strike.event
-        finding = self._finding(what, [event])
-        own = event.ranks.get(finding.ranks[0]) if finding.ranks else None
-        finding.since_step = step = own.step if own else event.step
-        finding.cost_ms = round(strike.ms / run.step, 2)
-        where = f", in {CAUSES[finding.cause].activity}" if finding.cause != "stall" else ""
-        finding.title = (
-            f"{capitalised(run.who(finding.ranks))} stalled for {duration(strike.ms / 1000)} "
-            f"at step {step:,}{where}."
-        )
-        finding.evidence.insert(
+        loss = self._loss("once", what, [event])
+        own = event.ranks.get(loss.ranks[0]) if loss.ranks else None
+        loss.since_step = step = own.step if own else event.step
+        loss.size_ms, loss.total_ms = strike.ms / run.step, strike.ms
+        loss.strikes = {event.step: strike.ms}
+        loss.evidence.insert(
             0,
             f"It began at {run.when(step, event.start_ns)}, and took "
             f"{strike.ms / 1000 / run.duration_s:.1%} of the run so far.",
         )
-        is_warm_up = finding.cause == "compilation" and step < 10 * limits.WARM_UP_STEPS
-        matters = stall_matters(run, step, strike.ms) and not is_warm_up
-        return Trouble("stall", finding, matters, {event.step: strike.ms})
+        is_warm_up = loss.activity in _WARMING and step < 10 * limits.WARM_UP_STEPS
+        loss.matters = stall_matters(run, step, strike.ms) and not is_warm_up
+        return loss
 
-    def _finding(self, what: Place | None, events: list[Event]) -> Finding:
-        found = (one for one in self._blame(events) if what in (None, one.activity))
-        own = next(found, None)
+    def _loss(self, pattern: Pattern, what: Place | None, events: list[Event]) -> Loss:
+        own = next((one for one in self._suspects(events) if what in (None, one.fault)), None)
         if what and own is None:
             # It is a small part of these steps as a whole, so take the step that shows it best.
-            each = (one for event in events for one in self._work([event]) if one.activity == what)
-            own = max(each, key=lambda one: one.samples, default=None)
-        finding = finding_of(own, "stall", is_whole=self._run.is_whole)
-        finding.advice = self._run.advice(finding.cause)
-        if finding.cause == "data_loading" and len(events) > 1:
-            finding.advice += " If these steps begin epochs, set `persistent_workers=True`."
-        return finding
+            each = (one for event in events for one in self._work([event]) if one.fault == what)
+            own = max(each, key=lambda one: one.ms, default=None)
+        return loss_of(pattern, own, is_whole=self._run.is_whole)
 
-    def _work(self, events: list[Event]) -> list[Blame]:
-        return [one for one in self._blame(events) if not one.activity.may_wait]
+    def _work(self, events: list[Event]) -> list[Suspect]:
+        return [one for one in self._suspects(events) if not one.fault.may_wait]
 
-    def _blame(self, events: list[Event]) -> list[Blame]:
+    def _suspects(self, events: list[Event]) -> list[Suspect]:
         contrasts = {}
         for rank, history in self._run.ranks.items():
             if own := [event.ranks[rank] for event in events if rank in event.ranks]:
                 step_ms = fmean(one.duration_ns for one in own) / 1e6
-                seen = Samples.of(history, (i for one in own for i in one.samples), step_ms)
-                contrasts[rank] = Contrast(seen, self._usual[rank])
-        return blame(contrasts, fmean(event.excess_ms for event in events)) if events else []
-
-
-def _period(steps: Sequence[int]) -> tuple[int, set[int]]:
-    """Return the gap that most of these ascending steps keep, and the steps that keep it.
-
-    If no gap fills enough of its slots, no step is returned.
-    """
-
-    def has_neighbour(some: Sequence[int], gaps: Sequence[int]) -> Mask:
-        """Return, for each gap and each of those steps, whether another step lies that far on."""
-        aims, slack = np.add.outer(gaps, some), (np.abs(gaps) * _PERIOD_TOLERANCE).astype(int)
-        low, high = aims - slack[:, None], aims + slack[:, None]
-        return np.asarray(np.searchsorted(steps, low) < np.searchsorted(steps, high, side="right"))
-
-    recent = steps[-2 * _RECENT_STRIKES :]
-    gaps = {later - step for i, step in enumerate(recent) for later in recent[i + 1 : i + 5]}
-    if not (periods := sorted(gaps - {1})):
-        return 0, set()
-    pairs = has_neighbour(recent, periods).sum(axis=1)
-    # Every multiple of a period is one too, with nearly as many pairs.
-    period = periods[int(np.argmax(pairs >= _MIN_FILLED * pairs.max()))]
-    is_member = has_neighbour(steps, [k * period for k in (-2, -1, 1, 2)]).any(axis=0)
-    members = np.array(steps)[is_member].tolist()
-    latest = [step for step in members if step >= recent[0]]
-    if not _MIN_FILLED <= (len(latest) - 1) * period / (latest[-1] - latest[0]) <= 1 / _MIN_FILLED:
-        return 0, set()
-    near = [b - a for a, b in pairwise(latest) if abs(b - a - period) <= period * _PERIOD_TOLERANCE]
-    return round(median(near or [period])), set(members)
+                seen = samples_of(history, (i for one in own for i in one.samples), step_ms)
+                contrasts[rank] = seen, self._usual[rank]
+        return suspects(contrasts, fmean(event.excess_ms for event in events)) if events else []

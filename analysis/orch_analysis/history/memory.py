@@ -6,13 +6,13 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from orch_analysis.history.run import Run, Trouble
+from orch_analysis.history.run import RunHistory
+from orch_analysis.ledger import limits
 from orch_analysis.reduce.digest import HistoryDigest
 from orch_analysis.schema.findings import Finding
 from orch_analysis.schema.history import Memory, MemoryGrowth, MemoryLimit
 from orch_analysis.spans import Floats
-from orch_analysis.verdict import limits
-from orch_analysis.wording import byte_size, duration
+from orch_analysis.wording import byte_size, duration, who
 
 _MIN_READINGS = 6
 # Growth is steady if each quarter of it has this share of the mean rate, and it is not slowing.
@@ -20,7 +20,20 @@ _LEAST_QUARTER, _LEAST_LATE_RATE = 0.4, 0.75
 _SHORTEST_PLATEAU_S = 2.5
 # Growth that began within this share of the run cannot be told from growth since its start.
 _LEAST_LEAD = 0.03
+_ADVICE = (
+    "Look for a list or a cache that keeps something from every step, such as a loss with its "
+    "graph: keep `.item()` or `.detach()` of it, or bound the cache."
+)
 _NAMES = {"host": "Host memory", "loader": "The loader workers' memory", "gpu": "GPU memory"}
+
+
+class Leak(NamedTuple):
+    finding: Finding
+    growth: MemoryGrowth
+
+    @property
+    def matters(self) -> bool:
+        return (self.growth.seconds_to_limit or 0) <= limits.LEAK_HORIZON_S
 
 
 class Growth(NamedTuple):
@@ -32,9 +45,7 @@ class Growth(NamedTuple):
     observed_s: float
 
 
-def leaks(
-    run: Run, kept_bytes: Mapping[int, Mapping[str, int]]
-) -> Iterator[tuple[Trouble, MemoryGrowth]]:
+def leaks(run: RunHistory, kept_bytes: Mapping[int, Mapping[str, int]]) -> Iterator[Leak]:
     """Yield each kind of memory that grows. `kept_bytes` is each rank's, from its trace."""
     found: dict[Memory, dict[int, Growth]] = {memory: {} for memory in get_args(Memory)}
     for rank, outline in run.outlines.items():
@@ -53,12 +64,12 @@ def leaks(
             cost_ms=None,
             ranks=sorted(ranks),
             title=f"{_NAMES[memory]} grows by {byte_size(growth.bytes_per_step)} a step on "
-            f"{run.who(ranks)}.",
+            f"{who(ranks, len(run.ranks) * run.is_whole)}.",
             evidence=[
                 f"It has grown by {byte_size(growth.total_bytes)} in {duration(growth.observed_s)} "
                 "and shows no sign of levelling off."
             ],
-            advice=run.advice("memory_growth"),
+            advice=_ADVICE,
             resource="device" if memory == "gpu" else "host",
             confidence="high",
             since_step=growth.since_step,
@@ -71,8 +82,8 @@ def leaks(
             )
         if memory != "loader":
             _name_operator(finding, growth, kept_bytes.get(worst, {}))
-        yield (
-            Trouble("memory_growth", finding, (left_s or 0) <= limits.LEAK_HORIZON_S),
+        yield Leak(
+            finding,
             MemoryGrowth(
                 memory=memory,
                 ranks=finding.ranks,
@@ -84,7 +95,7 @@ def leaks(
         )
 
 
-def growth_of(run: Run, history: HistoryDigest, memory: Memory) -> Growth | None:
+def growth_of(run: RunHistory, history: HistoryDigest, memory: Memory) -> Growth | None:
     """Return the longest steady growth that lasts to the present, if there is one."""
     rows = [
         (step, (time_ns - run.end_ns) / 1e9, size)
@@ -141,7 +152,7 @@ def _has_levelled_off(times_s: Floats, sizes: Floats) -> bool:
 
 
 def _first_limit(
-    run: Run, memory: Memory, growths: list[dict[int, Growth]]
+    run: RunHistory, memory: Memory, growths: list[dict[int, Growth]]
 ) -> tuple[MemoryLimit | None, float | None]:
     """Return the limit that is reached first, and when. Ranks on a node share its limits."""
     rates: dict[tuple[object, ...], float] = defaultdict(float)

@@ -1,31 +1,21 @@
 """The histories of a run's ranks, side by side."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Literal, NamedTuple
 
 import numpy as np
 
+from orch_analysis.ledger import limits
 from orch_analysis.reduce.digest import HistoryDigest, HistoryOutline
 from orch_analysis.reduce.outline import history_outline
-from orch_analysis.schema.findings import Finding
+from orch_analysis.schema.history import Segment
 from orch_analysis.spans import Floats, Mask
-from orch_analysis.verdict.causes.registry import CAUSES
-from orch_analysis.wording import duration, name_ranks
+from orch_analysis.wording import duration
 
 # A span of steps is left out if orch's captures touched more than this share of it.
 _MAX_OWN_SHARE = 0.05
-
-
-class Trouble(NamedTuple):
-    """Something that a history shows, whether or not it is large enough to report."""
-
-    kind: Literal["recurring", "stall", "slowdown", "memory_growth"]
-    finding: Finding
-    matters: bool
-    strikes: Mapping[int, float] = {}
-    """For long steps: the ms that each lost to it, by step."""
 
 
 class Histories(Mapping[int, HistoryDigest]):
@@ -53,7 +43,7 @@ class Histories(Mapping[int, HistoryDigest]):
         return len(self.outlines)
 
 
-class Run:
+class RunHistory:
     """Steps and times are the slowest rank's. Ranks that train together all share them."""
 
     def __init__(
@@ -68,11 +58,13 @@ class Run:
         self.nodes = nodes
         self.is_whole = len(self.ranks) >= (world_size or 0)
         self.on_gpu = any(outline.on_gpu for outline in outlines.values())
-        # An older agent's history begins later, and a dead rank's ends sooner.
-        self.pacer = self.ranks[
-            min(outlines, key=lambda r: (outlines[r].first_step, outlines[r].pace))
-        ]
+        self.tolerance = limits.GPU_TOLERANCE if self.on_gpu else limits.CPU_TOLERANCE
+        """How much longer equal work can take."""
+        self.pacer = self.ranks[min(outlines, key=lambda rank: _wholeness(outlines[rank]))]
         self.segments = self.pacer.segments
+        self.lists_all_long_steps = len(self.pacer.long_steps) >= sum(
+            segment.long_steps for segment in self.segments
+        )
         self.step = self.pacer.step
         self.end_ns = self.segments[-1].start_ns + self.segments[-1].duration_ns
         self.duration_s = (self.end_ns - self.segments[0].start_ns) / 1e9
@@ -103,15 +95,11 @@ class Run:
             own = np.maximum(own, after - before)
         return own <= _MAX_OWN_SHARE * (end_steps - first_steps)
 
-    def who(self, ranks: Iterable[int]) -> str:
-        named = set(ranks)
-        if not named:
-            return "the job"
-        is_all = self.is_whole and len(named) == len(self.ranks) > 1
-        return "every rank" if is_all else name_ranks(named)
-
-    def advice(self, cause: str) -> str:
-        return CAUSES[cause].advice_for(self.pacer.framework)
+    def with_steps(self, segments: list[Segment]) -> "RunHistory":
+        """Return the same run, with its steps divided into other segments."""
+        other = copy(self)
+        other.segments = segments
+        return other
 
     @cached_property
     def _clock(self) -> tuple[Floats, Floats]:
@@ -124,6 +112,15 @@ class Run:
         """The distinct `own_steps` of the outlines, each as a row of steps and one of totals."""
         records = {tuple(outline.own_steps) for outline in self.outlines.values()}
         return [np.array(record, dtype=float).T for record in records if record]
+
+
+def _wholeness(outline: HistoryOutline) -> tuple[int, float, int]:
+    """Return a key that is least for the history that best stands for the run.
+
+    An injected agent's begins later, a dead rank's ends sooner, and only a rank that was profiled
+    keeps those steps apart.
+    """
+    return outline.first_step, outline.pace, -len(outline.own_steps)
 
 
 def moment(time_ns: int) -> datetime:

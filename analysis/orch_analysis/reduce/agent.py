@@ -1,18 +1,22 @@
 """Reduces the agent's record of a rank: its steps, its history, and what the capture cost it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from heapq import nlargest
 from itertools import pairwise
 from statistics import median
 
 import msgspec
+import numpy as np
 
-from orch_analysis.reduce.digest import Phase, RankDigest
+from orch_analysis.reduce.digest import Phase, RankDigest, Timeline
 from orch_analysis.reduce.packing import Group, group_of
+from orch_analysis.reduce.phases import paint
 from orch_analysis.reduce.stacks import Interval
 from orch_analysis.reduce.steps import boundary_steps
 from orch_analysis.schema.records import AgentRecord, RankRecord, finished, step_spans
+from orch_analysis.schema.stacks import UNTRACED
 from orch_analysis.schema.summary import NamedRange, Overhead
+from orch_analysis.spans import Spans
 
 HISTORY_STEPS = 100
 # The history is averaged in segments of this many steps, which hold a whole number of periods of a
@@ -41,8 +45,10 @@ def add_agent(digest: RankDigest, agent: AgentRecord, record: RankRecord) -> Non
 
 
 def _history_ms(agent: AgentRecord) -> list[float]:
-    """Return the mean step time of each segment before the capture, oldest first."""
+    """Return the mean step time of each segment since the last capture, oldest first."""
     before = [b for b in finished(agent.boundaries) if b.step <= (agent.lead_in_step or 0)]
+    if touched := [at for at, boundary in enumerate(before[:-1]) if boundary.is_own]:
+        before = before[touched[-1] + 1 :]
     # A job's first steps are slow, so a short history gives only its later half.
     length = min(SEGMENT_STEPS, len(before) // 2)
     marks = before[::-length][MAX_SEGMENTS::-1] if length > 1 else []
@@ -73,19 +79,23 @@ def _active_groups(agent: AgentRecord) -> list[list[int]]:
     return [ranks for name, ranks in agent.groups.items() if name not in idle]
 
 
-def stack_intervals(agent: AgentRecord, untraced: range) -> Iterator[Interval]:
-    """Yield the sampled steps, with garbage collections set apart so their line can be named."""
+def stack_intervals(
+    agent: AgentRecord, untraced: range, labelled: Mapping[str, Spans]
+) -> Iterator[Interval]:
+    """Yield the sampled steps, cut and labelled so that the lines of some moments can be named.
+
+    Those are garbage collections, and the spans in `labelled`, of which later ones win.
+    """
     window = range(agent.first_step or 0, agent.end_step or 0)
+    collections = Spans.of((p.start_ns, p.start_ns + p.duration_ns) for p in agent.gc_pauses)
     for start, end in pairwise(agent.boundaries):
         if start.step not in window and start.step not in untraced:
             continue
-        since_ns = start.time_ns
-        for pause in agent.gc_pauses:
-            if since_ns <= pause.start_ns < end.time_ns:
-                yield Interval(since_ns, pause.start_ns, start.step)
-                since_ns = min(pause.start_ns + pause.duration_ns, end.time_ns)
-                yield Interval(pause.start_ns, since_ns, start.step, Phase.GC.label)
-        yield Interval(since_ns, end.time_ns, start.step)
+        labels = ["" if start.step in window else UNTRACED, *labelled, Phase.GC.label]
+        whole = Timeline(np.array([start.time_ns, end.time_ns]), np.zeros(1, dtype=np.int64))
+        cut = paint(whole, list(enumerate([*labelled.values(), collections], 1)))
+        for edges, label in zip(pairwise(cut.edges.tolist()), cut.label.tolist(), strict=False):
+            yield Interval(*edges, start.step, labels[label])
 
 
 def overhead(agent: AgentRecord, bytes_written: int) -> Overhead:

@@ -4,18 +4,23 @@ NCCL's, RCCL's and custom operations run as GPU kernels. gloo's run on the host.
 """
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from orch_analysis.read.trace.model import ABSENT, CommArgs, Inputs, Kind
 from orch_analysis.reduce.digest import Channel, Comms, Phase, Steps, Timeline
 from orch_analysis.reduce.events import CLOCK_SLACK_NS, Events, Tag, look_up
+from orch_analysis.reduce.kernels import collective_of
 from orch_analysis.reduce.packing import group_of
+from orch_analysis.reduce.phases import spans_of
 from orch_analysis.reduce.steps import step_at
 from orch_analysis.spans import (
     NEVER,
@@ -37,11 +42,9 @@ _PEER = re.compile(r" \d+(?:->|<-)(\d+)")
 _LONG_SILENCE_NS = 1_000_000
 _SILENCES_LOOKED_AT = 3
 
-# Longer names first: `reduce` is part of two others.
-_KINDS = (
-    *("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "barrier"),
-    *("send_recv", "send", "recv", "reduce", "gather", "scatter"),
-)
+# gloo's threads must wake for each operation.
+_GLOO_LATENCY_NS = 25_000_000
+
 _ELEMENT_BYTES = {
     **dict.fromkeys(("byte", "char", "bool", "unsigned char", "signed char"), 1),
     **dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), 1),
@@ -75,6 +78,8 @@ def find_comms(events: Events, rank: int, steps: Steps, work: Timeline) -> Comms
     if not len(rows):
         return None
     described = [pair for part in parts for pair in part.described]
+    for at in _repeated(events, work, issued_ns, described):
+        described[at] = replace(described[at][0], is_repeated=True), described[at][1]
     channels: dict[Channel, int] = {}
     channel = [channels.setdefault(found, len(channels)) for found, _ in described]
     comms = Comms(
@@ -88,6 +93,25 @@ def find_comms(events: Events, rank: int, steps: Steps, work: Timeline) -> Comms
         size_bytes=np.array([size for _, size in described]),
     )
     return comms.take(issued_ns.argsort(kind="stable"))
+
+
+def _repeated(
+    events: Events, work: Timeline, issued_ns: Ints, described: list[tuple[Channel, int]]
+) -> Iterator[int]:
+    """Yield the all-reduces of gradients that the next backward pass repeats, with no update."""
+    passes = spans_of(work, Phase.BACKWARD).start
+    updates = events.start[events.tagged(Tag.OPTIMIZER_STEP)].searchsorted(passes)
+    if not len(updates) or (lengths(updates) > 0).all() or not updates.any():
+        return
+    by_pass: dict[int, list[int]] = defaultdict(list)
+    numbers = (passes.searchsorted(issued_ns, side="right") - 1).tolist()
+    for at in rows_where(events.gradient_hooks.covers(issued_ns)).tolist():
+        if described[at][0].kind == "all_reduce":
+            by_pass[numbers[at]].append(at)
+    for (number, own), (later, following) in pairwise(sorted(by_pass.items())):
+        is_alike = [described[at] for at in own] == [described[at] for at in following]
+        if is_alike and updates[number] == updates[later]:
+            yield from own
 
 
 def blocked_spans(comms: Comms | None, *, on_gpu: bool) -> Spans:
@@ -182,7 +206,7 @@ def _host_lags(events: Events, times: Ints) -> Mask:
 def _gpu_channel(
     rank: int, names: Sequence[str], args: CommArgs | None, members: tuple[int, ...] | None
 ) -> Channel:
-    kinds = map(_kind_of, [args.name, *names] if args else names)
+    kinds = map(collective_of, [args.name, *names] if args else names)
     kind = next(filter(None, kinds), None) or _function_name(names[-1])
     group = args.group if args else None
     if kind in ("send", "recv"):
@@ -220,10 +244,15 @@ def _gloo_operations(events: Events, work: Timeline) -> _Found:
     described = []
     flows = zip(*(side.tolist() for side in _flows(events, rows, work)), strict=True)
     for row, (before, after) in zip(rows.tolist(), flows, strict=True):
-        kind = _kind_of(events.name(row)) or events.name(row).removeprefix("gloo:")
+        kind = collective_of(events.name(row)) or events.name(row).removeprefix("gloo:")
         flow = {"send": before, "recv": after}.get(kind, 0)
         size = _input_bytes(trace.input_table, int(trace.inputs[row]))
-        described.append((Channel(kind=kind, flow=flow), size))
+        # The range for a send or a receive lasts until `wait()`, however early the data came.
+        is_in_order = kind not in ("send", "recv")
+        channel = Channel(
+            kind=kind, flow=flow, latency_ns=_GLOO_LATENCY_NS, is_in_order=is_in_order
+        )
+        described.append((channel, size))
     start_ns = _gloo_starts(events, rows)
     end_ns = events.end[rows]
     blocked_ns = _silence_before(start_ns, end_ns, busy, marks)
@@ -282,19 +311,6 @@ def _flows(events: Events, rows: Ints, work: Timeline) -> tuple[Ints, Ints]:
     before = work.edges[passes].searchsorted(events.start[rows], side="right")
     after = np.searchsorted(work.edges[passes + 1], events.end[rows], side="right") + 1
     return flow[before], flow[after]
-
-
-@cache
-def _kind_of(name: str) -> str | None:
-    """Return one name for `nccl:all_reduce`, `allreduce` and `ncclDevKernel_AllReduce_Sum`."""
-    letters = re.sub("[^a-z]", "", name.partition("(")[0].lower())
-    if "crossdevicereduce" in letters:
-        return "all_reduce"
-    if re.search("dispatch|combine", letters) and "layout" not in letters:
-        return "all_to_all"
-    if letters.endswith("coalesced") and not any(k.replace("_", "") in letters for k in _KINDS):
-        return "send_recv"
-    return next((kind for kind in _KINDS if kind.replace("_", "") in letters), None)
 
 
 def _silence_before(start: Ints, end: Ints, busy: Spans, marks: Ints) -> Ints:

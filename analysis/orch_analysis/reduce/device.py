@@ -23,6 +23,7 @@ from orch_analysis.reduce.digest import (
     Wait,
 )
 from orch_analysis.reduce.events import ALLOCATES, CLOCK_SLACK_NS, Events, Tag
+from orch_analysis.reduce.interruptions import interruptions
 from orch_analysis.reduce.phases import Layer, joined, label_at
 from orch_analysis.schema.summary import GpuIdle, GpuTime
 from orch_analysis.spans import (
@@ -41,10 +42,6 @@ from orch_analysis.spans import (
 
 _SYNCHRONISES = re.compile(r"Synchronize|Memcpy")
 _FREES = re.compile(r"Free")
-# cuBLAS's, cuDNN's and CUTLASS's names for fp32 kernels, on GPUs from Volta on.
-_FP32_MATRIX = re.compile(
-    r"(?:volta|turing|ampere)_s(?:gemm|cudnn)|simt_sgemm|xmma_\w*f32f32_f32f32_f32"
-)
 # A call that usually returns in microseconds and took this long was waiting for room in the queue.
 _SLOW_CALL_NS = 50_000
 _LONG_SILENCE_NS = 500_000
@@ -157,7 +154,9 @@ def _in_calls(events: Events) -> HostWaits:
     start, end = events.start[rows], events.end[rows]
     slack_ns = np.where(end - start >= _LONG_SILENCE_NS, CLOCK_SLACK_NS, 1)
     until = latest_before(np.sort(events.end[events.gpu]), end + slack_ns, start)
-    return HostWaits(rows, start, until, why[may_wait])
+    # A stream can wait for another rank's signal, with no kernel to show it.
+    outlasts = np.isin(rows, events.synchronisations) & (end - until >= _LONG_SILENCE_NS)
+    return HostWaits(rows, start, np.where(outlasts, end, until), why[may_wait])
 
 
 def _in_silences(events: Events, silent: Spans) -> HostWaits:
@@ -185,12 +184,8 @@ def _in_silences(events: Events, silent: Spans) -> HostWaits:
     return HostWaits(rows, since, until, why)
 
 
-def fp32_kernels(events: Events) -> Ints:
-    return events.with_name(events.compute, _FP32_MATRIX)
-
-
 def gpu_timelines(
-    events: Events, work: Timeline, phases: Timeline, parts: Timeline, blocked: Spans
+    events: Events, steps: Steps, work: Timeline, phases: Timeline, parts: Timeline, blocked: Spans
 ) -> tuple[Timeline, Timeline]:
     """Return the GPU's timeline by `Phase` and by `Part`.
 
@@ -202,7 +197,11 @@ def gpu_timelines(
     held_from, reach = _held(events)
     copying = events.spans(events.bus_copies)
     start = events.start[events.work]
-    edges = distinct(phases.edges, parts.edges, held_from, start, reach, *blocked, *copying)
+    gaps = events.gpu_gaps(CLOCK_SLACK_NS)
+    interrupted = interruptions(events, steps)
+    edges = distinct(
+        phases.edges, parts.edges, held_from, start, reach, *blocked, *copying, *gaps, *interrupted
+    )
     times = edges[:-1]
     at = held_from.searchsorted(times, side="right") - 1
     held = (at >= 0) & (times < reach[at])
@@ -217,6 +216,8 @@ def gpu_timelines(
     part[busy] = _KERNELS_OF[phase[busy]]
     if len(copying.start):
         part[busy & copying.covers(times) & ~events.compute_spans.covers(times)] = Part.COPY
+    part[busy & gaps.covers(times)] = Part.QUEUED
+    part[busy & interrupted.covers(times)] = Part.INTERRUPTED
     stands_still = blocked.covers(times)
     phase[stands_still] = part[stands_still] = Part.COMMUNICATION
     return joined(edges, phase), joined(edges, part)

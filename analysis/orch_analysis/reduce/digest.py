@@ -4,7 +4,7 @@ It is a cache of bounded size, and can be rebuilt from the raw files.
 """
 
 from enum import IntEnum
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 from isal.isal_zlib import crc32
@@ -15,13 +15,13 @@ from orch_analysis.reduce.packing import Bulky, Group, pack, unpack
 from orch_analysis.schema.history import Course, Memory
 from orch_analysis.schema.metrics import ProcessSummary
 from orch_analysis.schema.records import AgentRecord
-from orch_analysis.schema.stacks import Frame, StackDigest
+from orch_analysis.schema.stacks import Place, StackDigest
 from orch_analysis.schema.summary import FunctionTime, GpuIdle, GpuTime, NamedRange, Overhead
 from orch_analysis.spans import Ints
 from orch_analysis.stacks.code import Framework
 
 # Raise this whenever a field or its meaning changes.
-DIGEST_VERSION = 9
+DIGEST_VERSION = 10
 _HEADER = f"orch-digest {DIGEST_VERSION}\n".encode()
 _CHECKSUM_BYTES = 4
 _BODY_AT = len(_HEADER) + _CHECKSUM_BYTES
@@ -66,10 +66,15 @@ class Part(IntEnum):
     OTHER_KERNELS = 14
     COPY = 15
     """A copy between host and GPU, with no kernel beside it."""
+    QUEUED = 16
+    """Work is queued and none of it runs, as when a stream waits for another rank's signal."""
+    INTERRUPTED = 17
+    """The GPU has turned to another process."""
 
 
 KERNELS = (Part.FORWARD_KERNELS, Part.BACKWARD_KERNELS, Part.OPTIMIZER_KERNELS, Part.OTHER_KERNELS)
-DEVICE_PARTS = (*KERNELS, Part.COPY)
+DEVICE_WORK = (*KERNELS, Part.COPY)
+DEVICE_PARTS = (*DEVICE_WORK, Part.QUEUED, Part.INTERRUPTED)
 WAITS = (Part.COMMUNICATION, Part.DEVICE_WAIT)
 
 
@@ -120,6 +125,12 @@ class Channel(Struct, frozen=True, kw_only=True):
     flow: int = 0
     """For a send or a receive: 1 if it carries activations, -1 if gradients, 0 if unknown."""
     on_gpu: bool = False
+    latency_ns: int = 0
+    """What an operation can take however little it moves."""
+    is_in_order: bool = True
+    """False if its operations queue behind no others, and are on record until they are awaited."""
+    is_repeated: bool = False
+    """It reduces gradients that are reduced again before the update."""
 
     @property
     def is_p2p(self) -> bool:
@@ -179,12 +190,12 @@ class Steps(Struct, kw_only=True):
     """For how many of the first steps the digest has lanes and operations."""
     operator_ns: Ints | None = None
     """By step: the time in `Part.PYTHON` that was spent inside torch's operators."""
-    forward_calls: Ints | None = None
-    """By step: how many operators and modules the host called in the forward phase."""
+    calls: Ints | None = None
+    """By the host's step and `Part`: how many events the profiler recorded there."""
     busy_ns: Ints | None = None
     """By step: the time in which the GPU ran anything but collectives."""
-    fp32_ns: Ints | None = None
-    """By step: the time in fp32 matrix kernels on a GPU that has tensor cores."""
+    patterns_ns: dict[str, Ints] = {}
+    """For each of `reduce.patterns` that occurs, its share of `part_ns` and of each lane's work."""
 
 
 class OperatorTime(Struct, array_like=True, gc=False):
@@ -211,16 +222,6 @@ class FlopsRow(Struct, array_like=True):
     time_ns: float
 
 
-class Place(NamedTuple):
-    """What a sampled stack is doing, and where."""
-
-    cause: str
-    frame: Frame | None
-    """The frame to name, if there is one."""
-    may_wait: bool = False
-    """The time may be a wait for another rank or for the GPU."""
-
-
 class HistoryDigest(Course, kw_only=True):
     """A rank's history, whose samples are indices into `places`."""
 
@@ -235,6 +236,11 @@ class HistoryDigest(Course, kw_only=True):
     @property
     def on_gpu(self) -> bool:
         return any(self.series.get("gpu_bytes", ()))
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Return whether its steps are a host's, which may end long before they do on its GPU."""
+        return self.on_gpu and "host_lead_ns" not in self.series
 
 
 class HistoryOutline(Struct, kw_only=True):
@@ -261,6 +267,8 @@ class Outline(Struct, kw_only=True):
     functions: list[FunctionTime] = []
     activities_ns: dict[str, int] = {}
     """The training thread's sampled time, by what its stacks were doing."""
+    hints_ns: dict[str, int] = {}
+    """The same time, by the hints that its stacks give."""
     rate_hz: int = 0
     loader_busy_share: float = 0.0
     needs_input: bool = False

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from orch_analysis.read.trace.model import ABSENT, Kind, Trace
+from orch_analysis.reduce.kernels import COMMUNICATES, CROSSES_THE_BUS
 from orch_analysis.schema.records import CUT_RANGE, FORWARD_RANGE, MODULE_RANGE_PREFIX
 from orch_analysis.spans import NO_ROWS, NO_SPANS, Ints, Mask, Spans, is_any, rows_where
 
@@ -54,18 +55,12 @@ _HOST_PATTERNS = {
     Tag.NCCL_RANGE: r"[nrx]ccl:",
 }
 _HOST_TAGS = [(int(tag), re.compile(pattern)) for tag, pattern in _HOST_PATTERNS.items()]
-_COMM_KERNEL = re.compile(
-    r"(?<![a-z])(?:nccl|rccl|msccl|nvshmem)|cross_device_reduce|multimem_all_"
-    # DeepEP's, with its namespace, mangled, or cut down to an inner namespace or a function.
-    r"|deep_?ep(?:::|\d|_)|hybrid_ep::|(?:intra|inter)node(?:_ll)?::|notify_(?:dispatch|combine)"
-    r"|(?:one|two)_?shot_?all_?reduce|quickreduce|allreduce_fusion|userbuffers_",
-    re.IGNORECASE,
-)
 ALLOCATES = re.compile(
     r"^(?:cuda|hip|cu)(?:Host|Ext)?(?:Malloc|Free|Alloc|Mem(?:Alloc|Free|Create|Release|Map|Unmap"
     r"|SetAccess))"
 )
-_CROSSES_THE_BUS = re.compile(r"HtoD|DtoH|Host ->|-> Host")
+_SYNCHRONISES = re.compile("Synchronize")
+_ACCUMULATES = re.compile("AccumulateGrad")
 
 # A stream with less of the kernels' time than this, such as a prefetcher's, does not set the pace.
 _MAIN_STREAM_SHARE = 0.05
@@ -96,7 +91,7 @@ class Events:
             host_tags[name] = tags = _host_tags(trace.names[name])
             self._possible_tags |= tags
         self._tags[self.host] = host_tags[trace.name[self.host]]
-        self._tags[self.with_name(kernels, _COMM_KERNEL)] = int(Tag.COMM_KERNEL)
+        self._tags[self.with_name(kernels, COMMUNICATES)] = int(Tag.COMM_KERNEL)
         self._tagged = self.by_start(rows_where(self._tags))
         self._by_tag: dict[Tag, Ints] = {}
         self.compute = kernels[self._tags[kernels] == 0]
@@ -190,6 +185,12 @@ class Events:
     def gpu_spans(self) -> Spans:
         return self.spans(self.gpu)
 
+    def gpu_gaps(self, least_ns: float) -> Spans:
+        """Return the times of at least that length in which none of the rank's work ran."""
+        since, until = self.gpu_spans.end[:-1], self.gpu_spans.start[1:]
+        is_long = until - since >= least_ns
+        return Spans(since[is_long], until[is_long])
+
     @cached_property
     def compute_spans(self) -> Spans:
         return self.spans(self.compute)
@@ -221,10 +222,19 @@ class Events:
         return self.with_name(self.launching_calls, ALLOCATES)
 
     @cached_property
+    def synchronisations(self) -> Ints:
+        return self.by_start(self.with_name(self.launching_calls, _SYNCHRONISES))
+
+    @cached_property
+    def gradient_hooks(self) -> Spans:
+        """The times in which autograd stores a parameter's gradient, and DDP's hook runs."""
+        return self.spans(self.with_name(self.tagged(Tag.BACKWARD), _ACCUMULATES))
+
+    @cached_property
     def bus_copies(self) -> Ints:
         """The copies between host and GPU."""
         copies = self.gpu[is_any(self.trace.kind[self.gpu], Kind.MEMCPY)]
-        return self.with_name(copies, _CROSSES_THE_BUS)
+        return self.with_name(copies, CROSSES_THE_BUS)
 
     @cached_property
     def training_track(self) -> int | None:

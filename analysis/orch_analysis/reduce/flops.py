@@ -5,15 +5,14 @@ import re
 import numpy as np
 
 from orch_analysis.read.trace.model import ABSENT
-from orch_analysis.reduce.device import fp32_kernels
 from orch_analysis.reduce.digest import FlopsRow, Steps
 from orch_analysis.reduce.events import Events
+from orch_analysis.reduce.kernels import FP32_MATRIX, TF32_MATRIX
 from orch_analysis.reduce.operators import MAX_NAME_CHARS, CallTree
 from orch_analysis.reduce.steps import step_at
-from orch_analysis.spans import Ints
+from orch_analysis.spans import Ints, rows_where
 
 _ATEN = re.compile("^aten::")
-_TF32_KERNEL = re.compile("tf32|tensorop_s1688")
 _HALF_TYPES = re.compile("Half|BFloat16")
 
 
@@ -72,10 +71,7 @@ def _precisions(events: Events, counted: Ints, kernel_owners: Ints) -> dict[int,
         inputs = trace.inputs[row]
         types = "" if inputs == ABSENT else trace.input_table[inputs].types
         found[row] = "16-bit" if _HALF_TYPES.search(types) else None
-    tf32 = events.with_name(events.compute, _TF32_KERNEL)
-    for precision, kernels in (
-        (("fp32", fp32_kernels(events)), ("tf32", tf32)) if len(events.compute) else ()
-    ):
-        owners = kernel_owners[np.isin(events.compute, kernels)]
+    for precision, names in {"fp32": FP32_MATRIX, "tf32": TF32_MATRIX}.items():
+        owners = kernel_owners[rows_where(events.named(events.compute, names))]
         found |= dict.fromkeys(owners[owners != ABSENT].tolist(), precision)
     return found

@@ -1,28 +1,30 @@
 """Reduces a rank's history: each sampled stack becomes what it was doing, and the line to name."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from orch_analysis.errors import InputError
-from orch_analysis.reduce.digest import HistoryDigest, Place
+from orch_analysis.reduce.digest import HistoryDigest
 from orch_analysis.schema.history import FROZEN, IN_NATIVE_CODE, LongStep, RankHistory
-from orch_analysis.schema.stacks import Frame, Stack
+from orch_analysis.schema.stacks import Frame, Place, Stack
 from orch_analysis.stacks.code import (
-    EVALUATES,
-    SAVES,
     UserCode,
     activity_of,
     framework_of,
     origin,
     waits_for_autograd,
 )
+from orch_analysis.stacks.hints import hint_of, purpose_of
+from orch_analysis.stacks.line import function_of
 
-# A function in this share of the usual samples is part of the loop, whatever its name says.
+# A function in this share of the usual samples is part of the loop.
 _LOOP_SHARE = 0.2
 # A collection is timed exactly, which is as good as this many samples.
 _SAMPLES_FOR_TIMED = 3
+# A thread that spins is now and then seen off its core, so a line mostly waits or mostly works.
+_WAITING_SHARE = 0.75
 
 
 def reduce_history(history: RankHistory) -> HistoryDigest:
@@ -31,7 +33,7 @@ def reduce_history(history: RankHistory) -> HistoryDigest:
     try:
         stacks = [tuple(frames[i] for i in stack if not is_agents[i]) for stack in history.stacks]
         usual = Counter(i for segment in history.segments for i in segment.samples)
-        places = list(map(_Classifier(stacks, usual).place, stacks))
+        places = _with_waiting_lines(_Classifier(stacks, usual).places(), history)
         of_long_steps = [_places_in(step, places) for step in history.long_steps]
         pending = [places[i] for i in history.pending]
     except IndexError:
@@ -56,15 +58,31 @@ def reduce_history(history: RankHistory) -> HistoryDigest:
         series=history.series,
         limits=history.limits,
         pending=numbered(pending),
+        is_recent_only=history.is_recent_only,
         places=list(numbers),
         framework=framework_of(frames),
     )
 
 
+def _with_waiting_lines(places: list[Place], history: RankHistory) -> list[Place]:
+    """Take all of a line's samples for waits, if most of them are."""
+    indices = [i for segment in history.segments for i in segment.samples]
+    indices += [i for step in history.long_steps for i in step.samples]
+    seen = [places[i] for i in indices]
+    counts = Counter(place[:2] for place in seen)
+    waits = Counter(place[:2] for place in seen if place.may_wait)
+    return [
+        place._replace(may_wait=True)
+        if waits[place[:2]] > _WAITING_SHARE * counts[place[:2]]
+        else place
+        for place in places
+    ]
+
+
 def _places_in(step: LongStep, places: list[Place]) -> list[Place]:
     seen = [places[i] for i in step.samples]
     # A compiler makes much garbage, so its collections count as compilation.
-    if step.gc_ns / 1e6 < step.excess_ms / 2 or any(p.cause == "compilation" for p in seen):
+    if step.gc_ns / 1e6 < step.excess_ms / 2 or any(p.activity == "compilation" for p in seen):
         return seen
     unsampled = [Place("gc", None)] * (_SAMPLES_FOR_TIMED - len(seen))
     return [Place("gc", place.frame) for place in seen] + unsampled
@@ -74,23 +92,45 @@ class _Classifier:
     """Tells a rank's stacks apart by what its usual steps do. `usual` counts their samples."""
 
     def __init__(self, stacks: Sequence[Stack], usual: Counter[int]) -> None:
-        self._code = UserCode(stacks)
-        functions: Counter[Frame] = Counter()
+        self._stacks, self._code = stacks, UserCode(stacks)
+        functions: Counter[Frame | None] = Counter()
         for index, count in usual.items():
-            functions.update(dict.fromkeys(map(_function, stacks[index]), count))
+            functions.update(dict.fromkeys(map(function_of, stacks[index]), count))
         self._loop = {f for f, count in functions.items() if count >= _LOOP_SHARE * usual.total()}
         self._usual_lines = {frame for index in usual for frame in stacks[index]}
         self._usual_models = {call[1] for index in usual if (call := self._call(stacks[index]))}
         # A function that runs backward passes of its own trains: it is a GAN's other half, say.
         self._other_trainers = {
-            _function(caller)
+            function_of(caller)
             for stack in stacks
             if waits_for_autograd(stack)
             and (caller := self._code.deepest(stack))
             and caller not in self._usual_lines
         }
 
-    def place(self, stack: Stack) -> Place:
+    def places(self) -> list[Place]:
+        """Return each stack's place. All of a function that saves or evaluates counts as that."""
+        pairs = [(self._outside_loop(stack), self._place(stack)) for stack in self._stacks]
+        trainers = {outer for outer, place in pairs if place.activity in ("backward", "optimizer")}
+        purposes: dict[Frame, set[str]] = defaultdict(set)
+        for outer, place in pairs:
+            if outer and outer not in trainers and place.activity in ("checkpoint", "evaluation"):
+                purposes[outer].add(place.activity)
+        return [
+            place._replace(activity=min(purposes[outer]), may_wait=False)
+            if outer
+            and len(purposes[outer]) == 1
+            and place.activity in ("python", "forward", "data_loading")
+            else place
+            for outer, place in pairs
+        ]
+
+    def _outside_loop(self, stack: Stack) -> Frame | None:
+        """Return the user's outermost function that is no part of the training loop."""
+        own = (function_of(frame) for frame in stack if self._code.owns(frame))
+        return next((f for f in own if f not in self._loop), None) if self._loop else None
+
+    def _place(self, stack: Stack) -> Place:
         marker = stack[-1].function if stack and not stack[-1].file else None
         if marker == FROZEN:
             return Place("stall", None)
@@ -100,27 +140,24 @@ class _Classifier:
             return Place(activity, shown(stack), may_wait=True)
         if activity == "compilation":
             return Place(activity, shown(stack[: _first_in(stack, "torch/_dynamo/convert_frame")]))
-        unusual = [(i, f) for i, f in enumerate(stack) if _function(f) not in self._loop]
-        if any(SAVES.search(f.function) or SAVES.search(origin(f.file).path) for _, f in unusual):
-            return Place("checkpoint", shown(stack))
-        named = [depth for depth, frame in unusual if EVALUATES.search(frame.function)]
-        if named := named or [depth for depth, f in unusual if EVALUATES.search(f.file_name)]:
+        if (purpose := purpose_of(stack)) == "evaluation":
             # The model's own lines are training's too, so name the line that calls it.
-            end = named[-1] + 1
-            if self._code.owns(stack[named[-1]]):
-                end += _first_in(stack[end:], "torch/")
-            return Place("evaluation", shown(stack[:end]))
+            return Place(purpose, shown(stack[: _first_in(stack, "torch/")]))
+        if purpose:
+            return Place(purpose, shown(stack))
         if activity == "forward" and (caller := self._evaluating_caller(stack)):
             return Place("evaluation", shown(stack[: stack.index(caller) + 1]))
         may_wait = marker == IN_NATIVE_CODE and activity != "data_loading"
-        return Place(activity, shown(stack), may_wait)
+        return Place(activity, shown(stack), may_wait, hint_of(stack))
 
     def _evaluating_caller(self, stack: Stack) -> Frame | None:
         """Return the line, if any, that calls the usual model and that no usual step runs."""
         caller, model = self._call(stack) or (None, None)
         is_new = caller and caller not in self._usual_lines and model in self._usual_models
         return (
-            caller if caller and is_new and _function(caller) not in self._other_trainers else None
+            caller
+            if caller and is_new and function_of(caller) not in self._other_trainers
+            else None
         )
 
     def _call(self, stack: Stack) -> tuple[Frame, Frame | None] | None:
@@ -129,12 +166,8 @@ class _Classifier:
         caller = self._code.deepest(stack[:depth])
         if caller is None or depth == len(stack) or "call_impl" not in stack[depth].function:
             return None
-        inside = (_function(f) for f in stack[depth:] if origin(f.file).package != "torch")
+        inside = (function_of(f) for f in stack[depth:] if origin(f.file).package != "torch")
         return caller, next(inside, None)
-
-
-def _function(frame: Frame) -> Frame:
-    return Frame(frame.function, frame.file)
 
 
 def _first_in(stack: Stack, path: str) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from itertools import accumulate
 from typing import get_args
 
@@ -17,9 +18,10 @@ from orch_analysis.reduce.digest import (
 )
 from orch_analysis.schema.history import Memory
 from orch_analysis.schema.records import AgentRecord
-from orch_analysis.schema.stacks import StackDigest
+from orch_analysis.schema.stacks import Stack, StackDigest
 from orch_analysis.stacks.code import activity_of, loader_is_idle
 from orch_analysis.stacks.functions import top_functions, weights_of
+from orch_analysis.stacks.hints import hint_of
 
 FUNCTIONS_PER_RANK = 5
 
@@ -34,7 +36,8 @@ def outline_of(digest: RankDigest) -> Outline:
         outline.history = history_outline(history)
     if stacks := digest.stacks:
         outline.functions = top_functions([stacks], FUNCTIONS_PER_RANK)
-        outline.activities_ns = _activities_ns(stacks)
+        outline.activities_ns = _sampled_ns(stacks, activity_of)
+        outline.hints_ns = _sampled_ns(stacks, hint_of)
         outline.rate_hz = stacks.rate_hz
         outline.loader_busy_share = _loader_busy_share(stacks)
     return outline
@@ -83,10 +86,11 @@ def _window(agent: AgentRecord, traced: list[int]) -> AgentRecord:
     return replace(agent, boundaries=kept, gc_pauses=[], own_pauses=[])
 
 
-def _activities_ns(stacks: StackDigest) -> dict[str, int]:
+def _sampled_ns(stacks: StackDigest, key: Callable[[Stack], str | None]) -> dict[str, int]:
     found: Counter[str] = Counter()
     for stack, time_ns in weights_of(stacks).items():
-        found[activity_of(stack)] += time_ns
+        if name := key(stack):
+            found[name] += time_ns
     return dict(found)
 
 

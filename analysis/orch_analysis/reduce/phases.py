@@ -19,7 +19,8 @@ from orch_analysis.spans import (
     lengths,
 )
 
-Layer = tuple[Phase | Part, Spans]
+Layer = tuple[int, Spans]
+"""A label, such as a `Phase` or a `Part`, and the times that get it."""
 
 
 def blank_timeline(events: Events) -> Timeline:
@@ -54,10 +55,14 @@ def spans_of(timeline: Timeline, *labels: int) -> Spans:
     return Spans.of_segments(timeline.edges, is_any(timeline.label, *labels))
 
 
-def time_by_step(timeline: Timeline, steps: Steps, labels: type[Phase | Part]) -> Ints:
-    """Return a table of nanoseconds by step and label."""
-    edges = distinct(timeline.edges, steps.start_ns, steps.end_ns)
+def time_by_step(
+    timeline: Timeline, steps: Steps, labels: type[Phase | Part], within: Spans | None = None
+) -> Ints:
+    """Return a table of nanoseconds by step and label, of all time or only of that `within`."""
+    edges = distinct(timeline.edges, steps.start_ns, steps.end_ns, *(within or ()))
     step, label = step_at(steps, edges[:-1]), label_at(timeline, edges[:-1])
+    if within is not None:
+        step[~within.covers(edges[:-1])] = -1
     table = np.zeros((len(steps.numbers), len(labels)), dtype=np.int64)
     np.add.at(table, (step, label), lengths(edges) * (step >= 0))
     return table

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from orch_analysis.errors import InputError
 from orch_analysis.read.trace import Trace, read_trace
-from orch_analysis.read.trace.model import Kind
+from orch_analysis.read.trace.model import ABSENT, Kind
 from orch_analysis.reduce import device, operators
 from orch_analysis.reduce import steps as stepping
 from orch_analysis.reduce.agent import (
@@ -36,12 +36,14 @@ from orch_analysis.reduce.digest import (
     Timeline,
     Wait,
 )
-from orch_analysis.reduce.events import Events, Tag
+from orch_analysis.reduce.events import CLOCK_SLACK_NS, Events, Tag
 from orch_analysis.reduce.flops import flops_rows
 from orch_analysis.reduce.history import reduce_history
+from orch_analysis.reduce.kernels import FP32_MATRIX
 from orch_analysis.reduce.metrics import reduce_process
 from orch_analysis.reduce.modules import Modules
 from orch_analysis.reduce.outline import outline_of
+from orch_analysis.reduce.patterns import Found, Traced, find_patterns, pattern_ns
 from orch_analysis.reduce.phases import (
     Layer,
     blank_timeline,
@@ -67,7 +69,11 @@ MAX_HOLDERS = 5
 MAX_COMMS = 4096
 MAX_SEGMENTS = 16384
 
+# Stack samples cannot be placed more finely than this.
+_LEAST_LABELLED_NS = 1_000_000
+
 _LAUNCH = re.compile("Launch")
+_RELEASES = re.compile("Free|Unmap|Release")
 _NO_MODULES = (
     "--modules shows only compiled regions, if any. The job uses torch.compile, which hooks on its "
     "modules would make compile again, or it calls no module."
@@ -89,6 +95,8 @@ class Reduced(NamedTuple):
     host_steps: Steps
     parts: Timeline
     comms: Comms | None
+    labelled: dict[str, Spans]
+    """Moments whose stack samples are kept apart."""
 
 
 def reduce_trace(trace: Trace, rank: int, partial_reason: str | None = None) -> RankDigest:
@@ -109,18 +117,17 @@ def reduce_rank(folder: Path) -> RankDigest:
     """Return the digest of a session's rank folder. A damaged file only makes it partial."""
     record = _read_record(folder / records.RANK_RECORD)
     digest = RankDigest(rank=record.rank, world_size=record.world_size, node=record.node)
-    intervals = None
     if agent := record.agent:
         add_agent(digest, agent, record)
         digest.overhead = overhead(agent, _raw_bytes(folder, record))
         digest.warnings += overrun(digest.overhead, record.max_pause_s)
-        intervals = list(stack_intervals(agent, record.untraced_steps)) or None
-    if (path := folder / records.trace_name(record.rank)).exists():
-        _add_trace_file(digest, path, record)
+    path = folder / records.trace_name(record.rank)
+    labelled = _add_trace_file(digest, path, record) if path.exists() else {}
+    intervals = list(stack_intervals(agent, record.untraced_steps, labelled)) if agent else None
     if (path := folder / RANK_HISTORY).exists():
         _add_history_file(digest, path)
     digest.process = reduce_process(folder, record.start_ns, record.end_ns)
-    digest.stacks = reduce_stacks(folder, record, intervals)
+    digest.stacks = reduce_stacks(folder, record, intervals or None)
     digest.warnings += digest.stacks.warnings if digest.stacks else []
     digest.outline = outline_of(digest)
     return digest
@@ -142,15 +149,17 @@ def _read_record(path: Path) -> RankRecord:
         raise InputError(f"{path} cannot be read ({error}). Fetch the session again.") from None
 
 
-def _add_trace_file(digest: RankDigest, path: Path, record: RankRecord) -> None:
+def _add_trace_file(digest: RankDigest, path: Path, record: RankRecord) -> dict[str, Spans]:
+    """Add the trace, and return the moments whose stack samples are to be kept apart."""
     try:
         trace = read_trace(path)
     except InputError as error:
         digest.partial_reason = str(error).replace(str(path), path.name)
-        return
+        return {}
     digest.partial_reason = CUT_OFF if trace.cut_off else None
     digest.warnings += trace.warnings
-    add_trace(digest, trace, record.agent)
+    reduced = add_trace(digest, trace, record.agent)
+    return reduced.labelled if reduced else {}
 
 
 def _add_history_file(digest: RankDigest, path: Path) -> None:
@@ -198,22 +207,29 @@ def add_trace(digest: RankDigest, trace: Trace, agent: AgentRecord | None = None
     by_phase = host_phases = paint(work, [(Phase.COMMUNICATION, blocked), *_pauses(agent)])
     # A compiler makes much garbage, so its collections count as compilation.
     by_part = host = paint(by_phase, [(Part.COMPILATION, events.spans(events.tagged(Tag.COMPILE)))])
-    host_steps = steps
+    traced = Traced(tree, host_steps := steps, work, comms, digest.setup)
+    patterns, labelled = find_patterns(traced), {}
     if len(events.gpu):
         silent = device.silences(events)
         waits = device.host_waits(events, silent)
         host = paint(host, [(Part.ALLOCATOR, events.spans(events.allocator_calls)), waits.layer])
         steps = stepping.device_steps(events, host_steps)
         blocked = blocked_spans(comms, on_gpu=True)
-        by_phase, by_part = device.gpu_timelines(events, work, by_phase, host, blocked)
+        by_phase, by_part = device.gpu_timelines(events, steps, work, by_phase, host, blocked)
         steps.host_ns = time_by_step(host, host_steps, Part)
         digest.device = device.device_lane(events, by_part, steps, waits, comms)
         _add_device_evidence(digest, tree, steps, waits)
+        labelled = _labelled(tree, waits, patterns.get("read_loops", Found()).host)
         digest.holders_ns["host_bound"] = _idle_in_silences(tree, steps, by_part, silent)
     steps.phase_ns = time_by_step(by_phase, steps, Phase)
     steps.part_ns = time_by_step(by_part, steps, Part)
+    if steps.busy_ns is not None:
+        steps.busy_ns = (steps.busy_ns - steps.part_ns[:, Part.INTERRUPTED]).clip(min=0)
     steps.operator_ns = covered_by_step(_python_in_operators(events, by_part), steps)
-    steps.forward_calls = _forward_calls(events, work, host_steps)
+    steps.calls = _calls(events, work, host_steps)
+    steps.patterns_ns = {
+        name: pattern_ns(traced, found, host, by_part, steps) for name, found in patterns.items()
+    }
     steps.host_edges_ns = np.array([host_steps.start_ns, host_steps.end_ns])
     digest.steps = steps
     digest.kept_bytes = operators.top_keepers(tree, host_steps, MAX_HOLDERS)
@@ -223,7 +239,7 @@ def add_trace(digest: RankDigest, trace: Trace, agent: AgentRecord | None = None
     if trace.metadata.with_modules and agent and not modules.has_layers:
         digest.warnings.append(_NO_MODULES)
     _keep_detail(digest, steps, host, comms)
-    return Reduced(tree, modules, steps, host_steps, by_part, comms)
+    return Reduced(tree, modules, steps, host_steps, by_part, comms, labelled)
 
 
 def _note_defects(digest: RankDigest, events: Events, *, uses_gpu: bool) -> None:
@@ -249,11 +265,30 @@ def _python_in_operators(events: Events, parts: Timeline) -> Spans:
     return spans_of(parts, Part.PYTHON) & events.spans(events.on_training_thread(events.operators))
 
 
-def _forward_calls(events: Events, work: Timeline, steps: Steps) -> Ints:
-    """Return how many operators and ranges the training thread began in each step's forward."""
-    start = events.start[events.on_training_thread(events.host)]
-    step = stepping.step_at(steps, start[is_any(label_at(work, start), Phase.FORWARD)])
-    return np.bincount(step[step >= 0], minlength=len(steps.numbers))
+def _calls(events: Events, work: Timeline, steps: Steps) -> Ints:
+    """Return how many events the threads that train began, by step and phase."""
+    rows = np.append(events.host, events.runtime)
+    start = events.start[rows[events.launching_tracks[events.trace.track[rows]]]]
+    step = stepping.step_at(steps, start)
+    cells = (step * len(Part) + label_at(work, start))[step >= 0]
+    return np.bincount(cells, minlength=len(steps.numbers) * len(Part)).reshape(-1, len(Part))
+
+
+def _labelled(tree: operators.CallTree, waits: device.HostWaits, loops: Spans) -> dict[str, Spans]:
+    """Return the host's waits for the GPU, and the calls whose line a finding may need."""
+    events = tree.events
+    copying = events.launch[events.bus_copies]
+    is_large = (copying != ABSENT) & (events.trace.duration_ns[events.bus_copies] > CLOCK_SLACK_NS)
+    is_sync = is_any(waits.why, Wait.SYNCHRONIZATION)
+    found = {
+        "waiting": waits.layer[1],
+        "synchronization": Spans.union(waits.since_ns[is_sync], waits.until_ns[is_sync]),
+        "read_loops": loops,
+        # A call that reads a single value copies too, but its time is a wait.
+        "memory_copy": events.spans(tree.outermost_operators(copying[is_large])),
+        "allocator": events.spans(events.with_name(events.allocator_calls, _RELEASES)),
+    }
+    return {label: spans.coarsened(_LEAST_LABELLED_NS) for label, spans in found.items()}
 
 
 def _add_device_evidence(
@@ -261,7 +296,7 @@ def _add_device_evidence(
 ) -> None:
     events = tree.events
     copies, allocations = events.bus_copies, events.allocator_calls
-    fp32 = device.fp32_kernels(events)
+    fp32 = events.with_name(events.compute, FP32_MATRIX)
     syncs = waits.rows[is_any(waits.why, Wait.SYNCHRONIZATION)]
     syncs = syncs[stepping.step_at(steps, events.start[syncs]) >= 0]
     duration_ns = events.trace.duration_ns
@@ -277,7 +312,6 @@ def _add_device_evidence(
     }
     working = events.gpu[~events.has(events.gpu, Tag.COMM_KERNEL)]
     steps.busy_ns = covered_by_step(events.spans(working), steps)
-    steps.fp32_ns = covered_by_step(events.spans(fp32), steps)
     in_steps = stepping.step_at(steps, events.start[events.compute]) >= 0
     digest.blocks = int(events.trace.blocks[events.compute[in_steps]].sum(dtype=float))
 

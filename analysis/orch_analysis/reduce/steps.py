@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from orch_analysis.read.trace.model import ABSENT, Kind
 from orch_analysis.reduce.digest import Steps, StepSource
-from orch_analysis.reduce.events import Events, Tag
+from orch_analysis.reduce.events import CLOCK_SLACK_NS, Events, Tag
 from orch_analysis.schema.records import AgentRecord, step_spans
 from orch_analysis.spans import Ints, distinct, is_any
 
@@ -134,6 +134,10 @@ def device_steps(events: Events, host: Steps) -> Steps:
     is_kernel = is_any(events.trace.kind[rows], Kind.KERNEL)
     if len(kernels := rows[is_kernel & ~events.has(rows, Tag.COMM_KERNEL)]):
         start[0] += max(events.start[kernels[0]] - events.end[events.launch[kernels[0]]], 0)
+    # The step may begin by reading a result of that work.
+    if not events.has(first := events.gpu[:1], Tag.COMM_KERNEL)[0] and first[0] == rows[0]:
+        waited_ns = events.start[first[0]] - events.start[events.launch[first[0]]] - CLOCK_SLACK_NS
+        start[0] = max(start[0], host.start_ns[0] + waited_ns)
     # On another stream, the step's own work can overtake it.
     unlaunched = events.compute[events.launch[events.compute] == ABSENT]
     if len(unlaunched) and (drained_ns := events.end[unlaunched].max()) < (start[0] + end[0]) / 2:

@@ -1,6 +1,6 @@
 """The snapshots of the ranks of a job that may be hung.
 
-`Watch` and all that it holds are a stored format: add fields with defaults, and never rename or
+`HangCheck` and all that it holds are a stored format: add fields with defaults, and never rename or
 remove one.
 """
 
@@ -97,7 +97,7 @@ class RankSnapshot(Struct, kw_only=True, omit_defaults=True):
         return self.time_ns if self.monotonic_ns is None else self.monotonic_ns
 
 
-class Watch(Struct, kw_only=True):
+class HangCheck(Struct, kw_only=True):
     """Several snapshots of every rank of a job, taken a moment apart."""
 
     schema_version: int = 1

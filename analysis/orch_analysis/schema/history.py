@@ -96,6 +96,8 @@ class Course(Struct, kw_only=True):
     limits: Annotated[list[MemoryLimit], _FEW] = []
     pending: _Samples = []
     """The stacks of the step that has not ended, at even intervals."""
+    is_recent_only: bool = False
+    """The job has turned its history off, so this has only its latest steps, with no stacks."""
 
     def column(self, name: str) -> list[tuple[int, int, int]]:
         """Return the step, the time and the value of each reading of a series."""
@@ -111,8 +113,6 @@ class RankHistory(Course, kw_only=True, omit_defaults=True):
     """File, function and line."""
     stacks: list[list[Count]] = []
     """Indices into `frames`, outermost first."""
-    is_recent_only: bool = False
-    """The job has turned its history off, so this has only its latest steps, with no stacks."""
     readings: Annotated[list[_Reading], _FEW] = []
     """Only in the first releases' files. They are moved to `series` as such a file is read."""
 

@@ -39,6 +39,24 @@ Weights = Counter[Stack]
 """Nanoseconds in each stack, or samples where the sampling rate is not known."""
 
 
+class Place(NamedTuple):
+    """What a sampled stack is doing, and where."""
+
+    activity: str
+    frame: Frame | None
+    """The frame to name, if there is one."""
+    may_wait: bool = False
+    """The time may be a wait for another rank or for the GPU."""
+    hint: str | None = None
+    """What its functions and libraries suggest. This chooses words, and decides nothing."""
+    leaf: str | None = None
+    """The innermost frame's location, where that is kept."""
+
+
+UNTRACED = "untraced"
+"""The label of samples from the steps before a trace."""
+
+
 class Slice(Struct, array_like=True):
     """The samples of one role that fell in the intervals with one step and label."""
 

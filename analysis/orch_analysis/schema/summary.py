@@ -42,6 +42,8 @@ class Checked(Struct, kw_only=True):
     """The smallest detectable loss on one rank in every step. None with no peer."""
     shared_loss_ms: float
     """The smallest detectable loss on all ranks alike."""
+    busy_line: str | None = None
+    """A line outside the model that holds most of the samples, and that no cause explains."""
 
 
 class GpuTime(Struct, kw_only=True):
@@ -250,7 +252,7 @@ class Summary(Struct, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     session: SessionInfo | None = None
     findings: list[Finding] = []
-    """Costliest first; empty when nothing is wrong."""
+    """The largest saving first; empty when nothing is wrong."""
     warnings: list[str] = []
     world_size: int | None = None
     step_ms: float | None = None

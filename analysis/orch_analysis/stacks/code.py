@@ -72,16 +72,7 @@ _FRAMEWORK_FILES: tuple[tuple[Framework, tuple[str, ...]], ...] = (
 )
 _LOOP_FILES = tuple(file for _, files in _FRAMEWORK_FILES[:2] for file in files)
 
-# Saving, by its library's files or by a name. Activation checkpointing is none of these.
-SAVES = re.compile(
-    r"torch/serialization|distributed/checkpoint/|safetensors|save_(?:checkpoint|model|pretrained)"
-    r"|^\W*(?:save|checkpoint(?:ing)?|ckpt)\W*$",
-    re.IGNORECASE,
-)
-EVALUATES = re.compile(
-    r"(?<![a-z:])(?:eval(?:uate|uation)?|validat(?:e|ion))(?![a-z]|_frame|_func)", re.IGNORECASE
-)
-
+_COMPREHENSIONS = frozenset({"<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>"})
 _ENGINE_CALLS = ("backward", "grad", "_engine_run_backward")
 _PYTHON_ROOTS = ("<module>", "_bootstrap", "_run_module_as_main")
 
@@ -129,7 +120,9 @@ class UserCode:
         return kind == "project" or package in self._packages
 
     def deepest(self, stack: Stack) -> Frame | None:
-        return next((frame for frame in reversed(stack) if self.owns(frame)), None)
+        """Return the user's innermost frame. A comprehension counts as the function around it."""
+        own = [frame for frame in reversed(stack) if self.owns(frame)]
+        return next((f for f in own if f.function not in _COMPREHENSIONS), own[0] if own else None)
 
     def reported_frame(self, stack: Stack) -> Frame | None:
         """Return the frame to name for the stack's time, with its file as it should be shown.
@@ -142,7 +135,11 @@ class UserCode:
         below = stack[len(stack) - stack[::-1].index(own) :] if own else stack
         if any(origin(frame.file).path.startswith(_LOOP_FILES) for frame in below):
             plumbing = ("", "torch", "orch_agent")
-            frame = next(f for f in reversed(below) if origin(f.file).package not in plumbing)
+            frame = next(
+                f
+                for f in reversed(below)
+                if origin(f.file).package not in plumbing and f.function not in _COMPREHENSIONS
+            )
             return frame._replace(file=origin(frame.file).path)
         # Drop the folder, since nodes can keep the same code in different places.
         return own._replace(file=own.file_name) if own else None
@@ -196,11 +193,20 @@ def communication_call(stack: Stack) -> Frame | None:
 def activity_of(stack: Stack) -> Activity:
     if communication_call(stack):
         return "communication"
-    paths = [origin(frame.file).path for frame in stack]
+    paths = [origin(frame.file).path for frame in before_imports(stack)]
     for activity, prefixes in _PHASE_FILES:
         if any(path.startswith(prefixes) for path in paths):
             return activity
     return "python"
+
+
+def before_imports(stack: Stack) -> Stack:
+    """Return the frames above a library's import, whose code defines things and runs none."""
+    for depth, frame in enumerate(stack):
+        is_imported = depth > 0 and "importlib" in stack[depth - 1].file
+        if frame.function == "<module>" and is_imported and origin(frame.file).kind != "project":
+            return stack[:depth]
+    return stack
 
 
 def loader_part(stack: Stack) -> Stack | None:

@@ -1,236 +1,162 @@
-"""Names the line on which slow ranks spend more time than their healthy peers."""
+"""Names the lines that hold lost time, from stack samples where it is lost and where it is not."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
-from math import sqrt
-from statistics import fmean, median
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from math import log, sqrt
+from typing import NamedTuple, Self, TypeVar
 
-from msgspec import Struct
+from orch_analysis.schema.stacks import Frame, Place, Role
 
-from orch_analysis.schema.stacks import (
-    MAX_STEPS_KEPT_APART,
-    Frame,
-    Role,
-    Stack,
-    StackDigest,
-    Weights,
-)
-from orch_analysis.stacks.code import UserCode, activity_of, loader_is_idle
-from orch_analysis.stacks.functions import added, stack_of, weights_of
+K = TypeVar("K")
 
 # Fewer samples than this can land on any line by chance.
-MIN_SAMPLES = 3
-MIN_STANDARD_ERRORS = 2
-LIBRARY_CODE = Frame("", "")
+_MIN_SAMPLES = 3
+# The loss is proven already, so its line needs only this many standard errors.
+_ERRORS = 2
 
 
-class Line(Struct, frozen=True, kw_only=True):
-    """The line of the user's own code on which a rank spends more time than it should."""
+class Samples(NamedTuple):
+    """Stack samples of some steps."""
 
-    location: str
-    role: Role
+    counts: Mapping[Place, float]
+    per_ms: float
+    """How many samples a place would have if it took one millisecond of each of those steps."""
+    spread: float = 1
+    """A count's variance, over the count."""
+
+    @classmethod
+    def of(cls, places: Iterable[Place], step_ms: float) -> Self:
+        """Return samples that were taken evenly over steps of that mean length."""
+        counts = Counter(places)
+        return cls(counts, max(counts.total(), 1) / step_ms)
+
+    @classmethod
+    def pooled(cls, parts: Iterable[Self]) -> Self:
+        counts: dict[Place, float] = defaultdict(float)
+        per_ms, spread = 0.0, 1.0
+        for part in parts:
+            per_ms, spread = per_ms + part.per_ms, max(spread, part.spread)
+            for place, count in part.counts.items():
+                counts[place] += count
+        return cls(counts, per_ms, spread)
+
+    def by(self, key: Callable[[Place], K]) -> defaultdict[K, float]:
+        counts: defaultdict[K, float] = defaultdict(float)
+        for place, count in self.counts.items():
+            counts[key(place)] += count
+        return counts
+
+    def where(self, is_wanted: Callable[[Place], bool]) -> Self:
+        return self._replace(counts={p: n for p, n in self.counts.items() if is_wanted(p)})
+
+
+NO_SAMPLES = Samples({}, 0)
+
+
+class Line(NamedTuple):
+    """A function in which more time is spent than should be, at its busiest line."""
+
+    frame: Frame
+    ms: float
+    """The excess in a step."""
     share: float
-    """This function's share of all the excess time that was sampled, from 0 to 1."""
-    excess_ms: float | None
-    """The excess per step, added over loader workers. None where steps are not known."""
+    """Its share of all the excess that was sampled, from 0 to 1."""
     samples: int
-    """How many samples the excess rests on."""
-    leaf: str
-    """The innermost frame under that line, which may be a library's."""
+    hint: str | None = None
+    leaf: str | None = None
+    role: Role = "rank"
+
+    @property
+    def location(self) -> str:
+        return self.frame.location.replace(self.frame.file_name, self.frame.file, 1)
 
 
-class Pick(NamedTuple):
-    """A rank's samples in some of its steps, or in all of them."""
-
-    digest: StackDigest
-    steps: Collection[int] | None = None
+def function_of(frame: Frame | None) -> Frame | None:
+    return frame and Frame(frame.function, frame.file)
 
 
-class _Selected(NamedTuple):
-    weights: Weights
-    length: float
-    """What the weights are divided by to compare ranks: steps, or else sampled seconds."""
+def evidence(slow: float, slow_per_ms: float, usual: float, usual_per_ms: float) -> float:
+    """Return the G statistic for a place taking more time in the slow steps than in the usual.
 
-
-def name_line(
-    culprits: Sequence[Pick],
-    peers: Sequence[Pick] = (),
-    *,
-    labels: Collection[str] | None = None,
-    activity_name: str | None = None,
-    loading: bool = False,
-    waited_ms: float = 0,
-    lost_ms: float = 0,
-) -> Line | None:
-    """Return the user's line with the most excess over the peers, or with no peers the most time.
-
-    `labels` chooses samples by when they fell, which is uncertain by a sampling period at each
-    edge. `activity_name` chooses them by their frames, which is exact. `loading` searches the
-    loader workers, and then the training thread's calls to its loader. `waited_ms` is how much
-    longer than their peers the culprits wait for collectives in a step, and `lost_ms` how much
-    longer the trace says that the activity takes.
+    That is twice the log of a likelihood ratio, or about the square of a number of standard errors.
     """
-    if loading:
-        return (
-            _compare(culprits, peers, "loader", None, None)
-            or _compare(culprits, peers, "rank", None, "data_loading", lost_ms=lost_ms)
-            or _compare(culprits, peers, "rank", labels, "python")
+    if not usual_per_ms:
+        return slow
+    expected = (slow + usual) * slow_per_ms / (slow_per_ms + usual_per_ms)
+    if slow <= expected:
+        return 0
+    rest = usual * log(usual / (slow + usual - expected)) if usual else 0
+    return 2 * (slow * log(slow / expected) + rest)
+
+
+def lines_of(slow: Samples, usual: Samples = NO_SAMPLES, lost_ms: float = 0) -> list[Line]:
+    """Return the functions whose excess is clear, the clearest first.
+
+    `lost_ms` is the loss a step, if it is known. Functions that cannot hold half of it between
+    them are not its line.
+    """
+    if not slow.per_ms:
+        return []
+    ours, theirs = (side.by(lambda place: function_of(place.frame)) for side in (slow, usual))
+    excess_ms = _excess_ms(slow, usual, lambda place: function_of(place.frame))
+    scores = {f: evidence(ours[f], slow.per_ms, theirs[f], usual.per_ms) for f in excess_ms}
+    # By their errors, not by time: noise on a busy line can exceed a short line's excess.
+    clear = [f for f in excess_ms if scores[f] >= _ERRORS**2 * slow.spread]
+    clear.sort(key=scores.__getitem__, reverse=True)
+    error_ms = _ERRORS * sqrt(slow.spread * sum(ours[f] for f in clear)) / slow.per_ms
+    if not clear or sum(excess_ms[f] for f in clear) + error_ms < lost_ms / 2:
+        excess_ms = _by_elimination(slow, ours, lost_ms)
+        clear = list(excess_ms)[:1]
+    return list(_lines(slow, usual, clear, excess_ms))
+
+
+def _lines(
+    slow: Samples, usual: Samples, clear: list[Frame | None], excess_ms: dict[Frame | None, float]
+) -> Iterator[Line]:
+    """Yield the lines of these functions, as far as one that is in nobody's own code."""
+    for function in clear:
+        if function is None or (samples := excess_ms[function] * slow.per_ms) < _MIN_SAMPLES:
+            return
+        ours, theirs = (_in_function(side, function) for side in (slow, usual))
+        frame = _most(_excess_ms(ours, theirs, lambda place: place.frame))
+        yield Line(
+            frame=frame or function,
+            ms=excess_ms[function],
+            share=excess_ms[function] / sum(max(ms, 0) for ms in excess_ms.values()),
+            samples=round(samples),
+            hint=_most(_excess_ms(ours, theirs, lambda place: place.hint)),
+            leaf=_most(_excess_ms(ours, theirs, lambda place: place.leaf)),
         )
-    return _compare(culprits, peers, "rank", labels, activity_name, waited_ms, lost_ms)
-
-
-def _compare(
-    culprits: Sequence[Pick],
-    peers: Sequence[Pick],
-    role: Role,
-    labels: Collection[str] | None,
-    activity_name: str | None,
-    waited_ms: float = 0,
-    lost_ms: float = 0,
-) -> Line | None:
-    digests = [pick.digest for pick in (*culprits, *peers)]
-    by_step = all(digest.steps for digest in digests)
-    slow, healthy = (
-        [s for pick in picks if (s := _select(pick, role, labels, activity_name, by_step)).length]
-        for picks in (culprits, peers)
-    )
-    code = UserCode(stack_of(digest, frames) for digest in digests for frames in digest.stacks)
-    excess = _excess(slow, healthy, code)
-    if by_step and waited_ms > 0 and (call := _backward_call(slow, code)):
-        excess[call] -= waited_ms * 1e6
-    by_function: dict[Frame, float] = defaultdict(float)
-    for line, time_ns in excess.items():
-        by_function[line._replace(line=None)] += time_ns
-    if not by_function:
-        return None
-    rate_per_ns = culprits[0].digest.rate_hz / 1e9
-    errors = _sampling_errors(slow, healthy, code, rate_per_ns)
-    # Rank by standard errors, not by time: noise on a busy line can exceed a short line's excess.
-    clear = [
-        f for f, time_ns in by_function.items() if time_ns >= MIN_STANDARD_ERRORS * errors[f] > 0
-    ]
-    samples_per_ns = sum(s.length for s in slow) * rate_per_ns
-    if clear:
-        function = max(clear, key=lambda f: by_function[f] / errors[f])
-        excess_ns = by_function[function]
-    elif by_step and (only := _by_elimination(slow, code, lost_ms * 1e6, samples_per_ns)):
-        function, excess_ns = only
-        by_function = {function: excess_ns, LIBRARY_CODE: lost_ms * 1e6 - excess_ns}
-    else:
-        return None
-    samples = excess_ns * samples_per_ns
-    if function == LIBRARY_CODE or samples < MIN_SAMPLES:
-        return None
-    lines = [line for line in excess if line._replace(line=None) == function]
-    line = max(lines, key=excess.__getitem__)
-    return Line(
-        location=line.location.replace(line.file_name, line.file, 1),
-        role=role,
-        share=excess_ns / sum(time_ns for time_ns in by_function.values() if time_ns > 0),
-        excess_ms=excess_ns / 1e6 if by_step else None,
-        samples=round(samples),
-        leaf=_busiest_leaf(slow, line, code),
-    )
 
 
 def _by_elimination(
-    slow: list[_Selected], code: UserCode, lost_ns: float, samples_per_ns: float
-) -> tuple[Frame, float] | None:
-    """Return the function that must hold most of a loss that the trace has proven, and how much.
+    slow: Samples, counts: Mapping[Frame | None, float], lost_ms: float
+) -> dict[Frame | None, float]:
+    """Return the function that must hold most of a proven loss, with the rest under None.
 
     Few samples cannot prove an excess again. They can show that all other functions together take
     too little time to hold it.
     """
-    times: Counter[Frame] = Counter()
-    for stack, time_ns in added(selected.weights for selected in slow).items():
-        times[_line_of(stack, code)._replace(line=None)] += time_ns
-    if not times:
-        return None
-    [(function, own_ns)] = times.most_common(1)
-    others_ns = (times.total() - own_ns) / sum(selected.length for selected in slow)
-    # One sample is added, since none at all does not show that the time is zero.
-    error_ns = sqrt(others_ns * samples_per_ns + 1) / samples_per_ns
-    is_sure = others_ns + MIN_STANDARD_ERRORS * error_ns < lost_ns / 2
-    return (function, lost_ns - others_ns) if is_sure else None
-
-
-def _sampling_errors(
-    slow: list[_Selected], healthy: list[_Selected], code: UserCode, rate_per_ns: float
-) -> dict[Frame, float]:
-    """Return the standard error of each function's excess.
-
-    py-spy samples at random moments and each sample lasts until the next, which doubles the
-    variance that counting them would have.
-    """
-    variances: dict[Frame, float] = defaultdict(float)
-    for side in (slow, healthy):
-        length = sum(selected.length for selected in side)
-        for selected in side:
-            for stack, time_ns in selected.weights.items():
-                function = _line_of(stack, code)._replace(line=None)
-                variances[function] += 2 * time_ns / rate_per_ns / length**2
-    return defaultdict(float, {function: sqrt(value) for function, value in variances.items()})
-
-
-def _backward_call(slow: list[_Selected], code: UserCode) -> Frame | None:
-    """Return the line that calls backward, where samples cannot tell DDP's waiting from work."""
-    calls: Counter[Frame] = Counter()
-    for stack, time_ns in added(selected.weights for selected in slow).items():
-        if stack[-1].location.endswith(" in _engine_run_backward"):
-            calls[_line_of(stack, code)] += time_ns
-    return max(calls, key=calls.__getitem__, default=None)
-
-
-def _select(
-    pick: Pick, role: Role, labels: Collection[str] | None, activity_name: str | None, by_step: bool
-) -> _Selected:
-    digest, steps = pick
-    if not by_step:
-        steps, length = None, weights_of(digest).total() / 1e9
-    elif steps is None:
-        length = len(digest.steps)
-    else:
-        length = len(set(steps).intersection(digest.steps[-MAX_STEPS_KEPT_APART:]))
-    weights = weights_of(digest, role, steps, labels)
-    work = {stack: ns for stack, ns in weights.items() if _is_work(stack, role, activity_name)}
-    return _Selected(Counter(work), length)
-
-
-def _is_work(stack: Stack, role: Role, activity_name: str | None) -> bool:
-    if role == "loader":
-        return not loader_is_idle(stack)
-    doing = activity_of(stack)
-    return doing == activity_name if activity_name else doing != "communication"
-
-
-def _line_of(stack: Stack, code: UserCode) -> Frame:
-    return code.reported_frame(stack) or LIBRARY_CODE
-
-
-def _excess(slow: list[_Selected], healthy: list[_Selected], code: UserCode) -> dict[Frame, float]:
-    """Return each line's mean time on the slow ranks less its median time on the healthy ones."""
-
-    def by_line(selected: _Selected) -> dict[Frame, float]:
-        times: dict[Frame, float] = defaultdict(float)
-        for stack, time_ns in selected.weights.items():
-            times[_line_of(stack, code)] += time_ns / selected.length
-        return times
-
-    if not slow:
+    if not counts or (function := _most(counts)) is None:
         return {}
-    ours, theirs = list(map(by_line, slow)), list(map(by_line, healthy))
-    lengths = [selected.length for selected in slow]
+    others = sum(counts.values()) - counts[function]
+    # One sample is added, since none at all does not show that the time is zero.
+    is_sure = others + _ERRORS * sqrt(others + 1) < lost_ms / 2 * slow.per_ms
+    others_ms = others / slow.per_ms
+    return {function: lost_ms - others_ms, None: others_ms} if is_sure else {}
+
+
+def _in_function(samples: Samples, function: Frame) -> Samples:
+    return samples.where(lambda place: function_of(place.frame) == function)
+
+
+def _excess_ms(slow: Samples, usual: Samples, key: Callable[[Place], K]) -> dict[K, float]:
+    theirs = usual.by(key)
     return {
-        line: fmean([times.get(line, 0) for times in ours], lengths)
-        - median([times.get(line, 0) for times in theirs] or [0])
-        for line in dict.fromkeys(line for times in ours + theirs for line in times)
+        one: count / slow.per_ms - theirs[one] / (usual.per_ms or 1)
+        for one, count in slow.by(key).items()
     }
 
 
-def _busiest_leaf(slow: list[_Selected], line: Frame, code: UserCode) -> str:
-    leaves: Counter[str] = Counter()
-    for stack, time_ns in added(selected.weights for selected in slow).items():
-        if _line_of(stack, code) == line:
-            leaves[stack[-1].location] += time_ns
-    return leaves.most_common(1)[0][0]
+def _most(amounts: Mapping[K, float]) -> K:
+    return max(amounts, key=amounts.__getitem__)

@@ -1,5 +1,1 @@
-"""Says which ranks are slow, why, on which line, and what a fix would save."""
-
-from orch_analysis.verdict.findings import Verdict, diagnose
-
-__all__ = ["Verdict", "diagnose"]
+"""Makes one account of all that a job loses, prices it, and puts it into words."""

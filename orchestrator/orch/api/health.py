@@ -8,10 +8,10 @@ from msgspec import Struct
 from orch.sessions.controller import Controller
 from orch.triggers.launches import Launch
 from orch.triggers.watch import Watcher
-from orch_analysis.history.alarms import HANG_S, HANG_STEPS
 from orch_analysis.history.endings import outcome
 from orch_analysis.schema.service import Job
 from orch_analysis.schema.watch import Incident
+from orch_analysis.verdict.alarms import HANG_S, HANG_STEPS
 from orch_analysis.wording import duration
 from orch_storage.layout import is_within
 

@@ -106,11 +106,11 @@ def paces(controller: TheController) -> Response:
     """Return each run's step times so far. One rank's stand for all, and cost far less."""
     runs = [run for run in controller.runs() if run.lead]
     histories = controller.histories({n: run.lead for n, run in enumerate(runs) if run.lead})
-    accounts = {
-        run.id: FoundRun.running(run, {min(run.ranks): histories[n]}).account()
+    pasts = {
+        run.id: FoundRun.running(run, {min(run.ranks): histories[n]}).past()
         for n, run in enumerate(runs)
     }
-    return json_of({run: run_charts(one.history()) for run, one in accounts.items() if one})
+    return json_of({run: run_charts(one.history()) for run, one in pasts.items() if one})
 
 
 @router.get("/page/history")

@@ -11,6 +11,9 @@ from orch_analysis.schema.records import STEP_CUT
 from orch_analysis.schema.summary import FAILED, Summary
 from orch_analysis.wording import counted, duration, ms, number, numbered, some_of
 
+# Half of this is what launching, waiting for peers and a loop's own code take in a healthy job.
+_MUCH = 0.2
+
 
 class ShownStack(NamedTuple):
     title: str
@@ -90,7 +93,8 @@ def cost(finding: Finding, summary: Summary) -> str | None:
 
 def accounting(summary: Summary) -> str | None:
     parts = shares(summary.accounting)
-    return f"A mean step while profiled, in ms: {parts}." if parts else None
+    whole = number(sum(share.ms for share in summary.accounting))
+    return f"A mean step of {whole} ms, with the profiler on: {parts}." if parts else None
 
 
 def checks(summary: Summary) -> list[str]:
@@ -157,6 +161,11 @@ def no_finding(summary: Summary) -> str:
         )
     if not any(rank.phases for rank in timed):
         return "No finding, but without a torch trace a slow rank can go unseen."
+    if summary.checked and summary.checked.busy_line:
+        return f"No cause was found, but most of the time is spent at {summary.checked.busy_line}."
+    shares_ms = {share.name: share.ms for share in summary.accounting if share.name != "profiling"}
+    if (share := shares_ms.get("unexplained", 0) / (sum(shares_ms.values()) or 1)) >= _MUCH:
+        return f"No cause was found, but {share:.0%} of a step is unexplained."
     return "Nothing stands out."
 
 

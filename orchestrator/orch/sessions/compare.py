@@ -8,7 +8,7 @@ from orch.sessions.digests import load_digests
 from orch.sessions.merge import trace_openers
 from orch_analysis.compare.runs import ComparedRun, history_of, world_size_of
 from orch_analysis.compare.verdict import compare
-from orch_analysis.history.stretch import require_stretch
+from orch_analysis.verdict.stretch import require_stretch
 from orch_storage.archive import Archive
 from orch_storage.manifest import Manifest
 

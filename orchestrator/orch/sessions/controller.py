@@ -19,7 +19,7 @@ from orch.sessions.publish import new_manifest
 from orch.sessions.queue import Context, QueuedRun
 from orch.sessions.recovery import Recovery
 from orch.sessions.runs import Run, Selection, by_node, group_runs, select
-from orch_analysis.schema.hang import Watch
+from orch_analysis.schema.hang import HangCheck
 from orch_analysis.schema.service import Job, Progress
 from orch_storage.archive import Archive
 from orch_storage.errors import StoreError
@@ -108,7 +108,7 @@ class Controller:
         lost = {rank: why for node, why in replies.errors.items() for rank in nodes[node]}
         return lost | {r: one for some in replies.values.values() for r, one in some.items()}
 
-    def watch_for_hang(self, run: Run, patience_s: float) -> Watch:
+    def watch_for_hang(self, run: Run, patience_s: float) -> HangCheck:
         """Look for a hang outside any session, which needs no store."""
         sleep = functools.partial(self.clock.wait, self._closing)
         return watch_for_hang(self.cluster, run, patience_s, self.clock, sleep, self._closing)

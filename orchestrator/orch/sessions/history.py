@@ -9,15 +9,16 @@ from msgspec.structs import asdict
 
 from orch.errors import InputError
 from orch.sessions.runs import NoSuchRun, Run, Selection
-from orch_analysis.history import run as analysis
-from orch_analysis.history.account import Account
 from orch_analysis.history.endings import outcome
-from orch_analysis.history.stretch import require_stretch
+from orch_analysis.history.past import Past
+from orch_analysis.history.run import RunHistory, moment
 from orch_analysis.reduce.digest import HistoryDigest
 from orch_analysis.reduce.history import reduce_history
 from orch_analysis.schema.compare import Stretch
 from orch_analysis.schema.history import EarlierRun, JobHistory
 from orch_analysis.schema.watch import KeptHistories, KeptRank
+from orch_analysis.verdict.account import Account
+from orch_analysis.verdict.stretch import require_stretch
 from orch_analysis.wording import capitalised, name_ranks
 from orch_storage import layout, watching
 from orch_storage.errors import StoreError
@@ -51,15 +52,15 @@ class FoundRun:
         nodes = {rank: process.node for rank, process in run.ranks.items()}
         return cls(run.names[0], run.scope, run.id, nodes, run.world_size, histories)
 
-    def steps(self) -> analysis.Run | None:
+    def steps(self) -> RunHistory | None:
         """Return the histories of the ranks that have made steps, if any has."""
         histories = self.histories.items()
         found = {r: h for r, h in histories if isinstance(h, HistoryDigest) and h.segments}
-        return analysis.Run(found, self.nodes, self.world_size) if found else None
+        return RunHistory(found, self.nodes, self.world_size) if found else None
 
-    def account(self) -> Account | None:
+    def past(self) -> Past | None:
         steps = self.steps()
-        return Account(steps) if steps else None
+        return Past(steps) if steps else None
 
     def stretch(self, steps: range) -> Stretch:
         return require_stretch(self.steps(), steps, self.world_size)
@@ -94,14 +95,14 @@ def find_run(
 
 
 def job_history(store: Store, found: FoundRun) -> JobHistory:
-    account = found.account()
+    past = found.past()
     history = JobHistory(
-        **(asdict(account.history()) if account else {}),
+        **(asdict(past.history()) if past else {}),
         job=found.job,
         run=found.id,
-        ranks=list(account.run.ranks) if account else [],
+        ranks=list(past.run.ranks) if past else [],
         world_size=found.world_size,
-        findings=account.findings() if account else [],
+        findings=Account(past).findings() if past else [],
         warnings=_warnings(max(found.world_size or 0, max(found.nodes) + 1), found.histories),
     )
     if found.files:
@@ -127,7 +128,7 @@ def _stored(store: Store, folder: str) -> FoundRun | None:
 
 def _add_ending(history: JobHistory, found: FoundRun) -> None:
     ranks = [rank for kept in found.files for rank in kept.ranks]
-    saved = analysis.moment(found.files[-1].saved_ns)
+    saved = moment(found.files[-1].saved_ns)
     history.is_running, history.ending = (
         False,
         f"It was last seen at {saved:%Y-%m-%d %H:%M:%S} UTC.",
@@ -152,8 +153,8 @@ def _earlier_run(store: Store, folder: str) -> EarlierRun | None:
         return EarlierRun(
             run=layout.launch_of(folder),
             steps=_steps(kept.ranks),
-            started=analysis.moment(kept.started_ns),
-            ended=analysis.moment(max(ends_ns, default=kept.saved_ns)),
+            started=moment(kept.started_ns),
+            ended=moment(max(ends_ns, default=kept.saved_ns)),
         )
     return None
 

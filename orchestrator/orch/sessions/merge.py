@@ -30,7 +30,7 @@ from orch_analysis.hang.diagnose import diagnose, overrule
 from orch_analysis.merge import merge
 from orch_analysis.read.cprofile import merge_profiles
 from orch_analysis.schema import records
-from orch_analysis.schema.hang import WATCH_RECORD, Watch
+from orch_analysis.schema.hang import WATCH_RECORD, HangCheck
 from orch_analysis.schema.summary import RankStatus, Summary
 from orch_storage import layout
 from orch_storage.archive import Archive
@@ -148,8 +148,8 @@ def summarise(
         rank.pod = pods.get(rank.rank)
         if rank.overhead:
             rank.overhead.injection_pause_ms = manifest.injection_pauses_ms.get(rank.rank)
-    if watch := _stored_watch(archive, manifest):
-        overrule(summary, watch)
+    if check := _stored_check(archive, manifest):
+        overrule(summary, check)
     left_out = [f"{folder} is left out: {why}." for folder, why in digests.problems.items()]
     summary.warnings = [*manifest.warnings, *left_out, *summary.warnings]
     try:
@@ -192,17 +192,17 @@ def rank_files(manifest: Manifest, name: Callable[[int], str]) -> dict[int, Arti
 
 
 def _summarise_hang(archive: Archive, manifest: Manifest) -> Summary:
-    watch = _stored_watch(archive, manifest)
-    assert watch, "a watch is stored before its session is merged"
-    summary = diagnose(watch).summary
+    check = _stored_check(archive, manifest)
+    assert check, "a check is stored before its session is merged"
+    summary = diagnose(check).summary
     summary.warnings += manifest.warnings
     return summary
 
 
-def _stored_watch(archive: Archive, manifest: Manifest) -> Watch | None:
+def _stored_check(archive: Archive, manifest: Manifest) -> HangCheck | None:
     for artifact in manifest.artifacts:
         if artifact.key == WATCH_RECORD:
-            return msgspec.json.decode(archive.read(manifest, artifact), type=Watch)
+            return msgspec.json.decode(archive.read(manifest, artifact), type=HangCheck)
     return None
 
 

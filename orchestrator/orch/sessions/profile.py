@@ -179,9 +179,9 @@ class ProfileRun(WatchingRun):
 
     def _check_for_hang(self) -> None:
         """Store what the ranks are doing if the job is hung. The merge makes that the verdict."""
-        watch = self._watch()
-        if diagnose(watch).summary.findings:
-            self._store_watch(watch)
+        check = self._check()
+        if diagnose(check).summary.findings:
+            self._store_check(check)
             advice = self._no_steps_warning
             self.manifest.warnings = [text for text in self.manifest.warnings if text != advice]
 

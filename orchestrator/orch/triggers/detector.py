@@ -16,16 +16,16 @@ from orch.sessions.history import FoundRun
 from orch.triggers.incidents import Evidence, Incidents
 from orch.triggers.launches import Launch, median_step_s
 from orch_analysis.hang.diagnose import MIN_PATIENCE_S, diagnose
-from orch_analysis.history import alarms
-from orch_analysis.history.account import Account
-from orch_analysis.history.alarms import Alarm
 from orch_analysis.history.endings import STOP_GRACE_S, how_ended, outcome
+from orch_analysis.history.past import Past
+from orch_analysis.ledger import limits
 from orch_analysis.reduce.digest import HistoryDigest
 from orch_analysis.schema.hang import WATCH_RECORD
 from orch_analysis.schema.records import finished
 from orch_analysis.schema.summary import Summary
 from orch_analysis.schema.watch import Pulse
-from orch_analysis.verdict import limits
+from orch_analysis.verdict import alarms
+from orch_analysis.verdict.alarms import Alarm
 from orch_storage.watching import StoredIncident
 
 # After a sign of a slowdown the history is read this often, and then more and more rarely.
@@ -132,28 +132,28 @@ class Detector:
             # Ranks on a node use up its memory together.
             node = launch.run.ranks[growing].node
             sampled |= {rank for rank in launch.pulses if launch.run.ranks[rank].node == node}
-        if (account := self._account(launch, sampled)) is None:
+        if (past := self._past(launch, sampled)) is None:
             return
         for incident in self._incidents.of(launch):
-            self._follow_up(incident, account)
-        suspects = [one for one in alarms.suspects(account) if self._is_new(launch, one, account)]
+            self._follow_up(incident, past)
+        suspects = [one for one in alarms.suspects(past) if self._is_new(launch, one, past)]
         if suspects and len(sampled) < len(launch.pulses):
-            account = self._account(launch, launch.pulses) or account
-        for alarm in alarms.alarms(account) if suspects else ():
-            if self._is_new(launch, alarm, account):
-                summary = _summary(launch, alarm, account)
+            past = self._past(launch, launch.pulses) or past
+        for alarm in alarms.alarms(past) if suspects else ():
+            if self._is_new(launch, alarm, past):
+                summary = _summary(launch, alarm, past)
                 self._incidents.open(launch, alarm, Evidence(summary))
         self._examined_stalls |= {s.finding.since_step for s in suspects if s.kind == "stall"}
 
-    def _follow_up(self, incident: StoredIncident, account: Account) -> None:
+    def _follow_up(self, incident: StoredIncident, past: Past) -> None:
         """Close an incident whose trouble is gone, and open again one whose trouble never left."""
-        if incident.kind == "slowdown" and account.usual_ms:
-            lasts = alarms.is_still_slow(account, incident.since_step, incident.seen_step)
+        if incident.kind == "slowdown" and past.pace:
+            lasts = alarms.is_still_slow(past, incident.since_step, incident.seen_step)
         elif incident.kind == "memory_growth":
             ranks = set(incident.first_finding.ranks)
-            if not ranks & account.run.ranks.keys():
+            if not ranks & past.run.ranks.keys():
                 return
-            lasts = any(ranks.intersection(growth.ranks) for _, growth in account.leaks)
+            lasts = any(ranks.intersection(leak.growth.ranks) for leak in past.leaks)
         else:
             return
         if lasts:
@@ -161,14 +161,14 @@ class Detector:
         else:
             self._incidents.close(incident)
 
-    def _is_new(self, launch: Launch, alarm: Alarm, account: Account) -> bool:
+    def _is_new(self, launch: Launch, alarm: Alarm, past: Past) -> bool:
         step, finding = alarm.finding.since_step or 0, alarm.finding
         earlier = self._incidents.of(launch)
         if alarm.kind == "stall":
             # A hang that has passed is in the history as a stall.
             steps = (one.since_step for one in earlier if one.kind in ("stall", "hang"))
             is_known = any(abs((since or 0) - step) <= _SAME_STEP for since in steps)
-            is_old = account.run.age_s(step) > _TOO_OLD_S
+            is_old = past.run.age_s(step) > _TOO_OLD_S
             return not (is_known or is_old or step in self._examined_stalls)
         alike = [one for one in earlier if one.kind == alarm.kind]
         if alarm.kind == "memory_growth":
@@ -235,17 +235,17 @@ class Detector:
             self._incidents.open(launch, Alarm("crash", crash), Evidence(summary))
         self.is_over = True
 
-    def _account(self, launch: Launch, ranks: Iterable[int]) -> Account | None:
+    def _past(self, launch: Launch, ranks: Iterable[int]) -> Past | None:
         processes = {rank: launch.run.ranks[rank] for rank in ranks if rank in launch.running}
-        return FoundRun.running(launch.run, self._controller.histories(processes)).account()
+        return FoundRun.running(launch.run, self._controller.histories(processes)).past()
 
 
-def _summary(launch: Launch, alarm: Alarm, account: Account) -> Summary:
+def _summary(launch: Launch, alarm: Alarm, past: Past) -> Summary:
     return Summary(
         findings=[alarm.finding],
         world_size=launch.run.world_size,
-        step_ms=round(account.mean_ms, 2),
-        history=account.history(),
+        step_ms=round(past.mean_ms, 2),
+        history=past.history(),
     )
 
 

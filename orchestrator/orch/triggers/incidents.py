@@ -20,10 +20,10 @@ from orch.triggers import captures
 from orch.triggers.captures import CaptureBudget
 from orch.triggers.launches import Launch
 from orch.triggers.webhook import Webhook
-from orch_analysis.history.alarms import Alarm
 from orch_analysis.schema.findings import Finding
 from orch_analysis.schema.summary import Summary
 from orch_analysis.schema.watch import Incident
+from orch_analysis.verdict.alarms import Alarm
 from orch_storage import layout, watching
 from orch_storage.errors import StoreError
 from orch_storage.layout import Scopes, is_within

@@ -13,7 +13,7 @@ from orch_analysis.reduce.stacks import reduce_stacks
 from orch_analysis.schema.records import StackFile
 from orch_analysis.stacks.code import activity_of
 from orch_analysis.stacks.functions import top_functions, weights_of
-from orch_analysis.stacks.line import Pick, name_line
+from orch_analysis.stacks.picks import Contrast, Pick
 from tests.support.sampled import record, save_record
 
 JOB = """\
@@ -79,15 +79,14 @@ def _start(running, script, speed):
 def test_a_slow_loader_worker_is_named_with_peers_and_without(session):
     _, (healthy, slow) = session
     for peers in [Pick(healthy)], []:
-        line = name_line([Pick(slow)], peers, loading=True)
+        line, *_ = Contrast([Pick(slow)], peers).in_loading()
         assert (line.location, line.role) == ("job.py:3 in decode", "loader")
-        assert line.excess_ms is None
 
 
 def test_the_training_thread_is_found_without_an_agent(session):
     _, (healthy, slow) = session
     assert {"data_loading", "forward"} <= set(map(activity_of, weights_of(slow)))
-    line = name_line([Pick(healthy)], activity_name="forward")
+    line, *_ = Contrast([Pick(healthy)]).in_activity("forward")
     assert line.location == "job.py:11 in forward"
 
 

@@ -149,7 +149,7 @@ def test_a_hang_shows_its_stacks_and_what_is_missing(browser, tmp_path):
 def test_the_chart_of_a_run_marks_its_change_and_its_stall(browser, tmp_path):
     stall = sim.between(150, 151, sim.LOAD, 12_000, [1])
     run = sim.SimulatedRun(extra=sim.together(stall, sim.between(300, 999, sim.UPLOAD, 100, [0])))
-    summary = Summary(history=run.advance(600).account().history())
+    summary = Summary(history=run.advance(600).past().history())
     with offline_page(browser, saved(tmp_path, render_report(summary))) as page:
         expect(page.locator("#history figure")).to_have_count(2)
         expect(page.locator("#history .legend span")).to_have_text(["stall", "slower"])

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from orch_analysis.hang.diagnose import diagnose
-from orch_analysis.schema.hang import Watch
+from orch_analysis.schema.hang import HangCheck
 from orch_workers.capture import snapshot
 from orch_workers.discovery import find_ranks
 from tests.support.hung import hung_job
@@ -20,7 +20,7 @@ def find(job):
 def watch_job(job, patience_s=1, ranks=None):
     """Take snapshots until the diagnosis is settled, as a hang session does."""
     ranks = ranks or find(job)
-    watch = Watch(
+    watch = HangCheck(
         world_size=len(job.ranks), looks=[snapshot.take_snapshots(ranks)], patience_s=patience_s
     )
     deadline_s = time.monotonic() + (patience_s or 30)

@@ -3,8 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from orch_analysis.errors import InputError
-from orch_analysis.history.account import Account
-from orch_analysis.history.run import Run
+from orch_analysis.history.past import Past
+from orch_analysis.history.run import RunHistory
 from orch_analysis.reduce.digest import HistoryDigest
 from orch_analysis.reduce.history import reduce_history
 from orch_workers.agent_link import AgentError, AgentLink
@@ -26,7 +26,7 @@ def lost_pcts(processes: dict[str, RankProcess]) -> dict[str, float | None]:
         history = _read(process, with_stacks=False)
         if isinstance(history, str) or not history.segments:
             return None
-        return Account(Run({0: history}, {}, None)).lost_pct()
+        return Past(RunHistory({0: history}, {}, None)).lost_pct()
 
     with ThreadPoolExecutor(_RANKS_AT_ONCE) as pool:
         return dict(zip(processes, pool.map(lost_pct, processes.values()), strict=True))

@@ -26,7 +26,7 @@ from orch_analysis.read.trace.events import (
     ParsedEvent,
     Slicer,
 )
-from orch_analysis.read.trace.limits import Loss, Notes
+from orch_analysis.read.trace.limits import Notes, Omission
 from orch_analysis.read.trace.model import (
     ABSENT,
     GPU_WORK,
@@ -208,7 +208,7 @@ class TraceBuilder:
         unread = [f"left out the work of a device that orch does not know ({', '.join(unknown)})"]
         start_ns, duration_ns = self._start.take_ns(), nanoseconds(self._duration_us.take(), -1)
         dropped = _badly_timed(site_kind[site], start_ns, duration_ns)
-        self._notes.counts[Loss.BAD_TIME] += len(dropped)
+        self._notes.counts[Omission.BAD_TIME] += len(dropped)
         kept = partial(_without, dropped)
         site, start_ns, duration_ns = kept(site), kept(start_ns), kept(duration_ns)
         start_ns += metadata.base_time_ns

@@ -15,7 +15,7 @@ import msgspec
 
 from orch_analysis.errors import InputError
 from orch_analysis.read.trace import limits
-from orch_analysis.read.trace.limits import Loss, Notes
+from orch_analysis.read.trace.limits import Notes, Omission
 from orch_analysis.read.trace.repair import (
     LOOKAHEAD_BYTES,
     IncompleteError,
@@ -142,7 +142,7 @@ class Document:
         if rest is None:
             self.notes.cut_off = True
         else:
-            self.notes.counts[Loss.TRAILING] += len(rest.strip(b"\0\x1a \t\r\n"))
+            self.notes.counts[Omission.TRAILING] += len(rest.strip(b"\0\x1a \t\r\n"))
 
     def _whole_block(self, decode: Callable[[bytes], list[T]]) -> list[T]:
         if self._exhausted:
@@ -219,8 +219,8 @@ class Document:
         boundary = _BETWEEN_EVENTS.search(self._text, start)
         if boundary is None:
             raise IncompleteError
-        self.notes.counts[Loss.UNREADABLE] += 1
-        if self.notes.counts[Loss.UNREADABLE] > limits.MAX_UNREADABLE_EVENTS:
+        self.notes.counts[Omission.UNREADABLE] += 1
+        if self.notes.counts[Omission.UNREADABLE] > limits.MAX_UNREADABLE_EVENTS:
             raise InputError(
                 f"over {limits.MAX_UNREADABLE_EVENTS:,} of its events are beyond repair, "
                 f"such as {self._text[start : start + 60]!r}. Export or copy the trace again."

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 from msgspec.json import Decoder
 
-from orch_analysis.read.trace.limits import Loss, Notes, Repair
+from orch_analysis.read.trace.limits import Notes, Omission, Repair
 from orch_analysis.read.trace.model import ABSENT
 
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -127,7 +127,7 @@ class EventDecoder(Generic[E]):
             return self._one.decode(item)
         members = _members(item)
         if members is None:
-            self._notes.counts[Loss.UNREADABLE] += 1
+            self._notes.counts[Omission.UNREADABLE] += 1
             return self._one.decode(b"{}")
         if args := _members(members.get("args", Raw(b"{}"))):
             usable = {key: value for key, value in args.items() if self._fits("args", {key: value})}
@@ -215,12 +215,12 @@ class Slicer(Generic[E]):
         return slices, others
 
     def finish(self) -> None:
-        self._notes.counts[Loss.UNPAIRED] += sum(map(len, self._open.values()))
+        self._notes.counts[Omission.UNPAIRED] += sum(map(len, self._open.values()))
 
     def _close(self, end: E) -> list[E]:
         begun = self._open[end.pid, end.tid]
         if not begun:
-            self._notes.counts[Loss.UNPAIRED] += 1
+            self._notes.counts[Omission.UNPAIRED] += 1
             return []
         begin = begun.pop()
         begin.dur = end.ts - begin.ts + (end.extra_ns - begin.extra_ns) / 1000

@@ -48,7 +48,7 @@ class Repair(Enum):
     FIELD_TYPE = "fields of the wrong type"
 
 
-class Loss(Enum):
+class Omission(Enum):
     UNREADABLE = "events that could not be read"
     BAD_TIME = "events with a zero timestamp or a negative duration"
     UNPAIRED = "begin or end events without their other half"
@@ -57,14 +57,14 @@ class Loss(Enum):
 
 class Notes:
     def __init__(self) -> None:
-        self.counts: Counter[Repair | Loss] = Counter()
+        self.counts: Counter[Repair | Omission] = Counter()
         self.cut_off = False
 
     def warnings(self) -> list[str]:
         if not self.counts.total():
             return []
         lines = []
-        for verb, kinds in (("repaired", Repair), ("left out", Loss)):
+        for verb, kinds in (("repaired", Repair), ("left out", Omission)):
             found = [f"{kind.value} ({self.counts[kind]:,})" for kind in kinds if self.counts[kind]]
             if found:
                 lines.append(f"{verb} {'; '.join(found)}")

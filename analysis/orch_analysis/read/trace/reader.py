@@ -21,7 +21,7 @@ from orch_analysis.read.trace.events import (
     WholeEvent,
     lenient_decoder,
 )
-from orch_analysis.read.trace.limits import Loss
+from orch_analysis.read.trace.limits import Omission
 from orch_analysis.read.trace.model import Metadata, ProcessGroup, Trace
 
 Source = Path | BinaryIO
@@ -78,7 +78,7 @@ def _parsed(document: Document) -> Iterator[list[ParsedEvent]]:
         if TIMELINE_KEY in document.metadata:
             raise limits.NotATraceError("it is a merged timeline. Name the ranks' own traces.")
         is_trace = is_trace or not document.is_bare_array or any(event.ph for event in events)
-        if not is_trace and (events or document.notes.counts[Loss.UNREADABLE]):
+        if not is_trace and (events or document.notes.counts[Omission.UNREADABLE]):
             raise limits.NotATraceError("it is a JSON array of something other than events.")
         yield events
 

@@ -10,7 +10,7 @@ from isal import igzip_lib
 from orch_analysis.errors import InputError
 from orch_analysis.read.files import GZIP_MAGIC, encoding_of, is_gzipped
 from orch_analysis.read.trace import limits
-from orch_analysis.read.trace.limits import Loss, Notes, Repair
+from orch_analysis.read.trace.limits import Notes, Omission, Repair
 
 _GZIP_LAYERS = 2  # A .gz that a bucket or a browser compressed again.
 _ARCHIVE_MAGIC = {
@@ -78,7 +78,7 @@ def _gunzip(blocks: Blocks, block_bytes: int, notes: Notes) -> Blocks:
         while len(pending) < len(GZIP_MAGIC) and (block := next(blocks, b"")):
             pending += block
         if not GZIP_MAGIC.startswith(pending[:2]):
-            notes.counts[Loss.TRAILING] += len(pending.strip(b"\0 \r\n"))
+            notes.counts[Omission.TRAILING] += len(pending.strip(b"\0 \r\n"))
             return
 
 

@@ -9,8 +9,9 @@ from pytest import approx
 from orch_analysis.compare.runs import ComparedRun
 from orch_analysis.compare.verdict import compare
 from orch_analysis.errors import InputError
-from orch_analysis.history.run import Run
-from orch_analysis.history.stretch import present_steps, require_stretch
+from orch_analysis.history.past import Past
+from orch_analysis.history.run import RunHistory
+from orch_analysis.verdict.stretch import require_stretch
 from tests.support import simulated_run as sim
 from tests.support.synthetic import SyntheticJob, slow
 
@@ -22,8 +23,10 @@ def traced(**options):
 
 
 def history(steps=None, **options):
-    run = Run(sim.SimulatedRun(on_gpu=True, **options).advance(1200).digests(), {}, 2)
-    return [ComparedRun("history", stretch=require_stretch(run, steps or present_steps(run), 2))]
+    run = RunHistory(sim.SimulatedRun(on_gpu=True, **options).advance(1200).digests(), {}, 2)
+    return [
+        ComparedRun("history", stretch=require_stretch(run, steps or Past(run).present_steps, 2))
+    ]
 
 
 def compared(base, candidate, limit_pct=5):

@@ -5,11 +5,11 @@ import pytest
 from orch_analysis.hang.diagnose import diagnose
 from orch_analysis.schema.hang import (
     Group,
+    HangCheck,
     Operation,
     RankSnapshot,
     Recorder,
     ThreadSnapshot,
-    Watch,
 )
 from tests.support.sampled import SITE, frames
 
@@ -53,7 +53,7 @@ def recorded(stack, pending, since_s=0, **fields):
 def watch(ranks, seconds=20, world_size=None, patience_s=None):
     moments = (1000, 1000 + seconds)
     looks = [[look(n, second) for n, look in enumerate(ranks) if look] for second in moments]
-    return diagnose(Watch(world_size=world_size, looks=looks, patience_s=patience_s))
+    return diagnose(HangCheck(world_size=world_size, looks=looks, patience_s=patience_s))
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,13 @@ import gzip
 
 import pytest
 
+from orch_analysis.causes.data_loading import DATA_LOADING
 from orch_analysis.export.flame import digest_tree
 from orch_analysis.reduce.stacks import Interval, reduce_stacks
 from orch_analysis.schema.records import Pause
 from orch_analysis.stacks.code import framework_of
 from orch_analysis.stacks.functions import weights_of
-from orch_analysis.stacks.line import Pick, name_line
-from orch_analysis.verdict.causes.host import DATA_LOADING
+from orch_analysis.stacks.picks import Contrast, Pick
 from tests.support.sampled import MS, SITE, chrometrace, frames, scripted_rank
 
 MAIN = "/app/train.py:9:main"
@@ -23,11 +23,15 @@ def digest_of(folder, steps, intervals=None, **options):
     return reduce_stacks(folder, scripted_rank(folder, steps, **options), intervals)
 
 
+def name_line(culprits, peers=(), lost_ms=0):
+    return next(iter(Contrast(culprits, peers).in_activity(None, lost_ms)), None)
+
+
 def test_the_line_is_the_excess_and_not_the_busiest(tmp_path):
     slow, healthy = digest_of(tmp_path / "a", [FAULTY] * 4), digest_of(tmp_path, [HEALTHY] * 4)
     line = name_line([Pick(slow)], [Pick(healthy)])
     assert (line.location, line.leaf) == ("log.py:52 in report", "encoder.py:1 in encode")
-    assert (line.excess_ms, line.share) == (pytest.approx(28), 1)
+    assert (line.ms, line.share) == (pytest.approx(28), 1)
     assert name_line([Pick(slow)]).location == "model.py:4 in attend"
     assert name_line([Pick(healthy)], [Pick(healthy)]) is None
 
@@ -38,7 +42,7 @@ def test_a_fault_that_moves_between_ranks(tmp_path):
     line = name_line(
         [Pick(first, [0, 2]), Pick(second, [1, 3])], [Pick(first, [1, 3]), Pick(second, [0, 2])]
     )
-    assert (line.location, line.excess_ms) == ("log.py:52 in report", pytest.approx(28))
+    assert (line.location, line.ms) == ("log.py:52 in report", pytest.approx(28))
 
 
 def test_intervals_cut_and_label_the_samples(tmp_path):

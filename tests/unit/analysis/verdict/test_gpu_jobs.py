@@ -114,8 +114,8 @@ def test_longer_batches_on_one_rank_are_not_a_slow_gpu():
 def test_transfers_that_a_slow_backward_hid_are_not_promised():
     slow_backward = slower_device([2], 2.5, ["backward"])
     summary = SyntheticJob(device_ms=slow_backward, transfer_ms=12).summary()
-    assert verdict(summary) == [("communication", [0, 1, 2, 3]), ("backward", [2])]
-    assert summary.findings[1].predicted_step_ms == pytest.approx(
+    assert verdict(summary) == [("backward", [2]), ("communication", [0, 1, 2, 3])]
+    assert summary.findings[0].predicted_step_ms == pytest.approx(
         SyntheticJob(transfer_ms=12).step_ms, rel=0.05
     )
 
@@ -241,7 +241,7 @@ def test_a_step_with_more_collectives_than_a_digest_holds(monkeypatch):
 
 
 def test_a_failure_in_the_verdict_costs_only_the_verdict(monkeypatch):
-    monkeypatch.setattr("orch_analysis.merge.diagnose", lambda job: 1 / 0)
+    monkeypatch.setattr("orch_analysis.merge.diagnose", lambda *_: 1 / 0)
     summary = SyntheticJob().summary()
     assert summary.collectives and summary.ranks[0].phases
     assert "without its verdict: ZeroDivisionError" in summary.warnings[0]

@@ -25,7 +25,7 @@ def test_one_slow_gpu_is_found_among_tensor_pipeline_and_data_parallel_groups(in
 
 
 def test_some_replicas_and_a_sample_of_ranks_give_the_verdict_of_all(stored, in_full, monkeypatch):
-    monkeypatch.setattr("orch_analysis.verdict.replicas.MAX_RANKS", 80)
+    monkeypatch.setattr("orch_analysis.replay.replicas.MAX_RANKS", 80)
     monkeypatch.setattr("orch_analysis.pooling.MAX_POOLED", 16)
 
     sampled = merge(stored)

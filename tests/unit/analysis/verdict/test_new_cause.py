@@ -15,7 +15,7 @@ from tests.support.synthetic import DEVICE_MS, SyntheticJob
 ROOT = Path(__file__).parents[4]
 NEW_FILE = """
 from orch_analysis.reduce.digest import Part
-from orch_analysis.verdict.causes.base import Cause, all_of
+from orch_analysis.causes.base import Cause, all_of
 
 RECOMPUTATION = Cause(
     name="recomputation",
@@ -35,8 +35,8 @@ print(msgspec.json.encode(SyntheticJob().summary()).decode())
 
 def test_a_new_cause_is_found_priced_and_explained(tmp_path):
     copy = shutil.copytree(Path(orch_analysis.__file__).parent, tmp_path / "orch_analysis")
-    (copy / "verdict/causes/recomputation.py").write_text(NEW_FILE)
-    registry = copy / "verdict/causes/registry.py"
+    (copy / "causes/recomputation.py").write_text(NEW_FILE)
+    registry = copy / "causes/registry.py"
     registry.write_text(registry.read_text().replace("\n)\n", f"\n{NEW_LINE})\n", 1))
     path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
 

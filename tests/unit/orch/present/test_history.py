@@ -13,7 +13,7 @@ from tests.support import simulated_run as sim
 
 def printed(steps, width=72, encoding="utf-8", job="train", **options):
     account = sim.SimulatedRun(noise=0.001, **options).advance(steps).account()
-    history = JobHistory(**asdict(account.history()), job=job, findings=account.findings())
+    history = JobHistory(**asdict(account.past.history()), job=job, findings=account.findings())
     file = io.TextIOWrapper(io.BytesIO(), encoding)
     print_history(history, Console(file=file, width=width))
     file.seek(0)

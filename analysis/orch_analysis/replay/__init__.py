@@ -1,0 +1,1 @@
+"""Prices a fix by running the recorded steps again with it."""
