@@ -43,7 +43,7 @@ def _advice(loss: Loss, ledger: Ledger | None) -> str | None:
         culprits = loss.cells.culprits
         if ledger.cpu[culprits].mean() < loss.cells.excess[culprits].sum(axis=2).mean() / 2:
             return "That line sleeps or waits for I/O. Do that on another thread, or less often."
-    return "Make that line quicker, run it less often, or move it into the loader's workers."
+    return "Make that line quicker, run it less often, or take it off the training thread."
 
 
 PYTHON = Cause(

@@ -19,7 +19,6 @@ from orch_analysis.wording import ms
 MIN_REPEATS, _MIN_SPAN_S = 5, 3
 # What has missed this many of its turns has stopped.
 _TURNS_MISSED = 2.5
-_MAX_STALLS = 3
 _WARMING = ("compilation", "autotuning")
 
 
@@ -89,13 +88,12 @@ class LongSteps:
         return alike if len(alike) > 1 else []
 
     def losses(self) -> Iterator[Loss]:
-        stalls: list[Loss] = []
         for what, strikes in self._groups.items():
             recurring = self._recurring(what, strikes)
             if recurring:
                 yield recurring
             usual_ms = median(strike.ms for strike in strikes)
-            stalls += [
+            yield from [
                 self._stall(what, strike)
                 for strike in strikes
                 if strike.ms >= limits.STALL_MS
@@ -105,10 +103,6 @@ class LongSteps:
                     and strike.ms < limits.FREAK * usual_ms
                 )
             ]
-        stalls.sort(key=lambda one: (not one.matters, -one.size_ms))
-        for stall in stalls[_MAX_STALLS:]:
-            stall.matters = False
-        yield from stalls
 
     def _by_activity(self) -> dict[Place | None, list[_Strike]]:
         """Share each event among the activities that hold it. None has those that no work explains.
@@ -195,11 +189,7 @@ class LongSteps:
         loss.since_step = step = own.step if own else event.step
         loss.size_ms, loss.total_ms = strike.ms / run.step, strike.ms
         loss.strikes = {event.step: strike.ms}
-        loss.evidence.insert(
-            0,
-            f"It began at {run.when(step, event.start_ns)}, and took "
-            f"{strike.ms / 1000 / run.duration_s:.1%} of the run so far.",
-        )
+        loss.evidence.insert(0, f"It began at {run.when(step, event.start_ns)}.")
         is_warm_up = loss.activity in _WARMING and step < 10 * limits.WARM_UP_STEPS
         loss.matters = stall_matters(run, step, strike.ms) and not is_warm_up
         return loss

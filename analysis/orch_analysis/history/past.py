@@ -1,6 +1,8 @@
 """Gathers all that a run's history shows: its losses, its usual step, and its chart."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from orch_analysis.schema.findings import Share
 from orch_analysis.schema.history import History, HistoryMark, HistoryPoint, MarkKind
 
 RECENT_S, _RECENT_STEPS = 600, 100
+_MAX_STALLS = 3
 
 
 class Past:
@@ -47,6 +50,29 @@ class Past:
 
     def of_pattern(self, pattern: Pattern) -> list[Loss]:
         return [loss for loss in self.losses if loss.pattern == pattern]
+
+    def stalls_by_line(self) -> list[Loss]:
+        """Return what happened once, with the stalls on one line as one loss."""
+        alike: dict[object, list[Loss]] = defaultdict(list)
+        for loss in self.of_pattern("once"):
+            alike[(loss.line.frame, *loss.ranks) if loss.line and loss.strikes else loss].append(
+                loss
+            )
+        found = sorted(map(self._as_one, alike.values()), key=lambda one: -one.total_ms)
+        listed = [loss for loss in found if loss.matters][:_MAX_STALLS]
+        return [replace(loss, matters=loss in listed) for loss in found]
+
+    def _as_one(self, stalls: list[Loss]) -> Loss:
+        first, total_ms = stalls[0], sum(stall.total_ms for stall in stalls)
+        share = f"That is {total_ms / 1000 / self.run.duration_s:.1%} of the run so far."
+        return replace(
+            first,
+            size_ms=sum(stall.size_ms for stall in stalls),
+            total_ms=total_ms,
+            steps=sum(stall.steps for stall in stalls),
+            matters=any(stall.matters for stall in stalls),
+            evidence=[*first.evidence, share],
+        )
 
     @property
     def mean_ms(self) -> float:

@@ -25,6 +25,7 @@ _LOOP_SHARE = 0.2
 _SAMPLES_FOR_TIMED = 3
 # A thread that spins is now and then seen off its core, so a line mostly waits or mostly works.
 _WAITING_SHARE = 0.75
+_ANY_CODE = ("python", "forward", "data_loading")
 
 
 def reduce_history(history: RankHistory) -> HistoryDigest:
@@ -33,7 +34,8 @@ def reduce_history(history: RankHistory) -> HistoryDigest:
     try:
         stacks = [tuple(frames[i] for i in stack if not is_agents[i]) for stack in history.stacks]
         usual = Counter(i for segment in history.segments for i in segment.samples)
-        places = _with_waiting_lines(_Classifier(stacks, usual).places(), history)
+        seen = usual + Counter(i for step in history.long_steps for i in step.samples)
+        places = _with_waiting_lines(_Classifier(stacks, usual).places(seen), seen)
         of_long_steps = [_places_in(step, places) for step in history.long_steps]
         pending = [places[i] for i in history.pending]
     except IndexError:
@@ -64,13 +66,10 @@ def reduce_history(history: RankHistory) -> HistoryDigest:
     )
 
 
-def _with_waiting_lines(places: list[Place], history: RankHistory) -> list[Place]:
+def _with_waiting_lines(places: list[Place], seen: Counter[int]) -> list[Place]:
     """Take all of a line's samples for waits, if most of them are."""
-    indices = [i for segment in history.segments for i in segment.samples]
-    indices += [i for step in history.long_steps for i in step.samples]
-    seen = [places[i] for i in indices]
-    counts = Counter(place[:2] for place in seen)
-    waits = Counter(place[:2] for place in seen if place.may_wait)
+    counts = Counter(places[i][:2] for i in seen.elements())
+    waits = Counter(places[i][:2] for i in seen.elements() if places[i].may_wait)
     return [
         place._replace(may_wait=True)
         if waits[place[:2]] > _WAITING_SHARE * counts[place[:2]]
@@ -108,19 +107,19 @@ class _Classifier:
             and caller not in self._usual_lines
         }
 
-    def places(self) -> list[Place]:
-        """Return each stack's place. All of a function that saves or evaluates counts as that."""
+    def places(self, seen: Counter[int]) -> list[Place]:
+        """Return each stack's place. `seen` counts the samples of all steps.
+
+        All of a function counts as a checkpoint if it saves, and as evaluation if much of it does.
+        """
         pairs = [(self._outside_loop(stack), self._place(stack)) for stack in self._stacks]
-        trainers = {outer for outer, place in pairs if place.activity in ("backward", "optimizer")}
-        purposes: dict[Frame, set[str]] = defaultdict(set)
-        for outer, place in pairs:
-            if outer and outer not in trainers and place.activity in ("checkpoint", "evaluation"):
-                purposes[outer].add(place.activity)
+        doing: dict[Frame | None, Counter[str]] = defaultdict(Counter)
+        for index, (outer, place) in enumerate(pairs):
+            doing[outer][place.activity] += max(seen[index], 1)
+        purposes = {outer: _purpose(counts) for outer, counts in doing.items() if outer}
         return [
-            place._replace(activity=min(purposes[outer]), may_wait=False)
-            if outer
-            and len(purposes[outer]) == 1
-            and place.activity in ("python", "forward", "data_loading")
+            place._replace(activity=purpose, may_wait=False)
+            if (purpose := outer and purposes[outer]) and place.activity in _ANY_CODE
             else place
             for outer, place in pairs
         ]
@@ -168,6 +167,14 @@ class _Classifier:
             return None
         inside = (function_of(f) for f in stack[depth:] if origin(f.file).package != "torch")
         return caller, next(inside, None)
+
+
+def _purpose(doing: Counter[str]) -> str | None:
+    """Return what a function is for, if its samples show one thing and no training."""
+    evaluates = doing["evaluation"] >= _LOOP_SHARE * doing.total()
+    if doing["backward"] or doing["optimizer"] or evaluates == bool(doing["checkpoint"]):
+        return None
+    return "evaluation" if evaluates else "checkpoint"
 
 
 def _first_in(stack: Stack, path: str) -> int:

@@ -30,7 +30,8 @@ class Account:
     def __init__(self, past: Past | None, ledger: Ledger | None = None) -> None:
         self.past = past
         self.window: Window | None = None
-        self.losses = [replace(loss) for loss in past.losses] if past else []
+        lasting = [replace(loss) for loss in past.losses if loss.pattern != "once"] if past else []
+        self.losses = lasting + (past.stalls_by_line() if past else [])
         self.pace = (past.pace if past else None) or (_recent_pace(ledger) if ledger else None)
         if ledger and ledger.step_ms > 0:
             self._add_window(ledger)
@@ -132,7 +133,7 @@ class Account:
             elif cells.baseline == "ideal":
                 # The ideal is seldom reached.
                 savings_ms.append(saving_ms / 2)
-        else:
+        elif loss.pattern == "since":
             errors_ms.append(saving_ms * _AGREEMENT / 2)
         low_ms = max(self.step_ms - max(savings_ms) - hypot(*errors_ms), predicted_ms / 2)
         high_ms = min(self.step_ms - min(savings_ms) + hypot(*errors_ms), self.step_ms)

@@ -77,7 +77,9 @@ def _title(loss: Loss, share: float, who: str) -> str:
             f", in {cause.activity}" * (cause.name != "stall"),
         )
         if loss.steps > 1:
-            return f"{capitalised(who)} lost {lost} over {counted(loss.steps, 'step')}{where}."
+            return (
+                f"{capitalised(who)} stalled for {lost} over {counted(loss.steps, 'step')}{where}."
+            )
         return f"{capitalised(who)} stalled for {lost} at step {loss.since_step:,}{where}."
     if loss.pattern == "recurring" and baseline == "steps":
         every = f"{'about ' * (not loss.is_even)}every {round(loss.every_steps or 0):,} steps"
