@@ -33,7 +33,8 @@ class HistoryResult(Result):
             return {"cause": False}
         checks = {"cause": True, "ranks": finding.ranks == fault.ranks}
         if function:
-            checks["function"] = (finding.location or "").endswith(f" in {function}")
+            lines = [finding.location or "", *filter(None, (one.location for one in self.findings))]
+            checks["function"] = all(line.endswith(f" in {function}") for line in lines)
         if not fault.ramp_steps:
             checks["step"] = _is_timed_right(finding, fault)
         return checks

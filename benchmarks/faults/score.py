@@ -85,10 +85,11 @@ class Result(Struct):
 
     @property
     def names_wrong_line(self) -> bool | None:
-        """No line is no wrong line: a short fault may have too few samples."""
-        if self.names_function is None:
+        """Whether any finding names a function that has no fault. No line is no wrong line."""
+        if not self.scenario.faults:
             return None
-        return self.is_right and not self.names_function and self.findings[0].location is not None
+        right = tuple(f" in {TRUTH[fault.kind][1]}" for fault in self.scenario.faults)
+        return any(one.location and not one.location.endswith(right) for one in self.findings)
 
     @property
     def is_in_range(self) -> bool | None:
@@ -111,9 +112,9 @@ class Result(Struct):
     def line(self) -> str:
         job, error = self.scenario, self.saving_error
         faults = " ".join(f"{f.kind}{f.ranks} {f.size:.0%} {f.style}" for f in job.faults)
-        notes = ["wrong line" if self.names_wrong_line else "no line"] * (
-            self.names_function is False
-        )
+        lines = [finding.location for finding in self.findings]
+        notes = [f"wrong line in {lines}"] if self.names_wrong_line else []
+        notes = notes or ["no line"] * (self.names_function is False)
         notes += [f"saving off by {error:.0%}"] if error is not None else []
         return (
             f"{'ok  ' if self.is_right else 'MISS'} {self.name} {job.strategy} {job.model} "

@@ -1,18 +1,17 @@
 """Finds sessions' folders in a remote store with a number of requests that does not grow with it.
 
 The index has an empty file for each session, named so that the newest is listed first. It is only a
-cache: older clients do not write it, so whatever it lacks is found by a scan, which then mends it.
-A folder on disk is always scanned.
+cache: a session that was copied in, or stored before there was an index, is found by a scan, which
+then mends it. A folder on disk is always scanned.
 """
 
 import contextlib
-import heapq
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, groupby, islice
+from itertools import chain
 
 import msgspec
 from msgspec import Struct
@@ -25,15 +24,10 @@ log = logging.getLogger(__name__)
 
 _AT_ONCE = 16
 _SCAN_AGAIN_S = 86_400
-# Each listing looks again at the scopes and jobs that had sessions last, in case an older client
-# has added to them.
-_RECENT_ENTRIES, _RECENT_SCOPES, _RECENT_JOBS = 200, 4, 4
 
 
 class _Scanned(Struct):
     time_ns: int
-    jobs: set[str]
-    """The folders, as SCOPE/JOB, whose sessions were put in the index."""
 
 
 class Index:
@@ -63,24 +57,11 @@ class Index:
         return self._sessions(f"{scope}/{layout.segment(job)}" for scope in self._store.names(""))
 
     def newest(self) -> Iterator[str]:
-        """Return every session lazily, with those that an older client is likely to have added."""
+        """Return every session lazily, from the index if that was mended lately."""
         scanned = None if self._store.is_local else self._last_scan()
         if scanned is None or time.time_ns() - scanned.time_ns > _SCAN_AGAIN_S * 1e9:
             return iter(self.scan())
-        listed = self.starting_with("")
-        recent = list(islice(listed, _RECENT_ENTRIES))
-        jobs = list(dict.fromkeys(prefix.rpartition("/")[0] for prefix in recent))
-        known_scopes = {_scope(job) for job in scanned.jobs}
-        scopes = [*dict.fromkeys(map(_scope, jobs))][:_RECENT_SCOPES]
-        scopes += [scope for scope in self._store.names("") if scope not in known_scopes]
-        new_jobs = set(self._children(dict.fromkeys(scopes))) - scanned.jobs
-        found = self._sessions({*new_jobs, *jobs[:_RECENT_JOBS]})
-        oldest = layout.id_of(recent[-1]) if len(recent) == _RECENT_ENTRIES else ""
-        missing = (p for p in found if layout.id_of(p) > oldest or p.rpartition("/")[0] in new_jobs)
-        if self._add_all(set(missing) - set(recent)) and new_jobs:
-            self._note_scan(_Scanned(scanned.time_ns, scanned.jobs | new_jobs))
-        merged = heapq.merge(chain(recent, listed), found, key=layout.id_of, reverse=True)
-        return (p for _, same in groupby(merged, layout.id_of) for p in dict.fromkeys(same))
+        return self.starting_with("")
 
     def scan(self) -> list[str]:
         """Return every session, from a listing of each job's folder, and mend the index."""
@@ -92,7 +73,7 @@ class Index:
             if not self._store.is_local and self._add_all(set(found) - indexed):
                 for stale in () if unreadable else indexed - set(found):
                     self.remove(stale)
-                self._note_scan(_Scanned(began_ns, set(jobs)))
+                self._note_scan(_Scanned(began_ns))
             return found
 
     def _sessions(self, jobs: Iterable[str], unreadable: list[str] | None = None) -> list[str]:
@@ -132,7 +113,3 @@ class Index:
         if not self._store.is_local:
             with contextlib.suppress(StoreError):
                 change()
-
-
-def _scope(folder: str) -> str:
-    return folder.partition("/")[0]

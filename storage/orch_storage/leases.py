@@ -38,7 +38,7 @@ def drop(store: Store, session_id: str) -> None:
     try:
         store.delete(layout.lease_key(session_id))
     except ForbiddenError:
-        # An empty file is no lease, to older controllers either.
+        # An empty file is no lease.
         store.write(layout.lease_key(session_id), b"")
 
 

@@ -21,6 +21,11 @@ DEVICE_MS = {"forward": 12, "backward": 24, "optimizer": 4}
 LAYERS = 4
 BUCKET_ELEMENTS = 1 << 20
 LOADER = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
+PAUSES = {
+    "compilation": ("_compile.compile_inner (dynamo_timed)", "cpu_op"),
+    "allocator": ("cudaMalloc", "cuda_runtime"),
+    "memory_copy": ("cudaMemcpyAsync", "cuda_runtime"),
+}
 
 
 def slow(usual_ms, by_rank, every=1):
@@ -41,6 +46,15 @@ class _Rank:
         self.launches += 1
         self.events += kineto.launch(name, at, start, dur, self.launches, stream, **args)[:2]
 
+    def pause(self, cause, ms):
+        self.launches += 1
+        name, category = PAUSES[cause]
+        self.events.append(event(name, self.host, 1e3 * ms, category, correlation=self.launches))
+        if cause == "memory_copy":
+            copy = "Memcpy HtoD (Pageable -> Device)", self.host + 5, 1e3 * ms - 10, "gpu_memcpy"
+            self.events.append(event(*copy, 0, 7, correlation=self.launches))
+        self.host += 1e3 * ms
+
 
 @dataclass
 class SyntheticJob:
@@ -54,6 +68,10 @@ class SyntheticJob:
     tensor_parallel: int = 1
     """Neighbouring ranks in groups of this size also meet after each layer's forward."""
     synchronise: bool = False
+    meeting: str | None = "ncclDevKernel_AllReduce_Sum_f32"
+    """The kernel in which ranks meet. With None, a stream waits for a signal and shows nothing."""
+    pause: tuple | None = None
+    """A cause of `PAUSES`, and the ms for which it holds up the start of each step."""
     ranks_per_node: int = 8
     skew_us: dict = field(default_factory=dict)
     """By rank."""
@@ -101,6 +119,8 @@ class SyntheticJob:
         starts = [rank.host for rank in ranks]
         for rank in ranks:
             rank.host += self._us(self.host_ms, HOST_MS, "python", rank, step)
+            if self.pause:
+                rank.pause(*self.pause)
             dur = self._us(self.host_ms, HOST_MS, "data", rank, step)
             rank.events.append(event(LOADER, rank.host, dur, "user_annotation"))
             rank.host += dur
@@ -144,12 +164,13 @@ class SyntheticJob:
             "In_msg_nelems": BUCKET_ELEMENTS,
             "dtype": "Float",
         }
-        if len(members) <= 16:
+        if "nccl" not in (self.meeting or ""):
+            args = {}
+        elif len(members) <= 16:
             args["Process_Group_Ranks"] = json.dumps([rank.rank for rank in members])
         for rank, start in zip(members, starts, strict=True):
-            rank.launch(
-                "ncclDevKernel_AllReduce_Sum_f32", rank.host, start, end - start, 20, **args
-            )
+            if self.meeting:
+                rank.launch(self.meeting, rank.host, start, end - start, 20, **args)
             rank.host += 10
             rank.comm = end
             if blocking:

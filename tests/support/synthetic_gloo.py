@@ -105,7 +105,9 @@ def write_session(root, ranks, program, steps=8, cpu_ms=41, core_wait_ms=lambda 
             lead_in_step=0,
             first_step=0,
             end_step=steps,
-            gc_pauses=[records.Pause(_unix_ns(e["ts"]), e["dur"] * 1000, "gen2") for e in pauses],
+            gc_pauses=[
+                records.Pause(_unix_ns(e["ts"]), round(e["dur"] * 1000), "gen2") for e in pauses
+            ],
             own_pauses=[],
         )
         record = records.RankRecord(

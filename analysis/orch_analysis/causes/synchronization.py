@@ -58,7 +58,6 @@ SYNCHRONIZATION = Cause(
     "step.",
     advice_from=_advice,
     finders=[_synchronisation],
-    is_measurable=lambda ledger: ledger.on_gpu,
     evidence=_waits_both_ways,
     lines=_lines,
     resource="host",

@@ -119,13 +119,16 @@ class LongSteps:
             for one in found:
                 groups[one.fault].append(_Strike(event, one.ms * scale))
             unknown += [] if found else [event]
-        for strikes in groups.values():
+        for fault, strikes in groups.items():
             usual_ms = median(strike.ms for strike in strikes)
             alike = [e for e in unknown if 0.5 < e.excess_ms / usual_ms < 2]
             own = {strike.event.step for strike in strikes}
             _, members = period_of(sorted(own | {event.step for event in alike}))
-            if len(members & own) > len(own) / 2:
-                strikes += [_Strike(e, e.excess_ms) for e in alike if e.step in members]
+            due = [event for event in alike if event.step in members]
+            # One event's samples can fall anywhere by chance, so together they must show it too.
+            together = self._work([*due, *(strike.event for strike in strikes)]) if due else []
+            if len(members & own) > len(own) / 2 and any(one.fault == fault for one in together):
+                strikes += [_Strike(event, event.excess_ms) for event in due]
                 strikes.sort(key=lambda strike: strike.event.step)
                 unknown = [e for e in unknown if e not in alike or e.step not in members]
         _, members = period_of([event.step for event in unknown])

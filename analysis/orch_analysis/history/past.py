@@ -9,7 +9,7 @@ import numpy as np
 from orch_analysis.history.levels import Levels
 from orch_analysis.history.long_steps import MIN_REPEATS, Event, LongSteps, events_of
 from orch_analysis.history.memory import leaks
-from orch_analysis.history.queueing import with_waits_shared
+from orch_analysis.history.queueing import with_waits_shared, without_waits
 from orch_analysis.history.run import RunHistory, moment
 from orch_analysis.history.slowdowns import slowdowns
 from orch_analysis.ledger import limits
@@ -158,8 +158,7 @@ class Past:
         """Count the host's waits as its GPU's steps, unless those are known to be shorter."""
         if not waits:
             return False
-        steps = {event.step for event in waits}
-        others = [event for event in self._events if event.step not in steps]
+        others = without_waits(self._events, waits)
         run = self.run.with_steps(with_waits_shared(self.run.segments, waits, others))
         levels = Levels(run)
         if not levels.present_ms or levels.present_ms > (1 + limits.CPU_TOLERANCE) * traced_ms:

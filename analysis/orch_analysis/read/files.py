@@ -24,14 +24,9 @@ def is_gzipped(head: bytes) -> bool:
     return head.startswith(GZIP_MAGIC)
 
 
-def encoding_of(head: bytes) -> str:
-    """Return the codec of UTF-8, UTF-16 or UTF-32 text, with or without a byte order mark."""
-    return json.detect_encoding(head)
-
-
 def decode_text(data: bytes) -> str:
     """Return the text, with any bytes that are not valid in its encoding replaced."""
-    return data.decode(encoding_of(data), errors="replace")
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 @contextmanager
@@ -50,7 +45,7 @@ def open_unzipped(path: Path) -> Iterator[io.BufferedReader]:
 def open_text(path: Path) -> Iterator[IO[str]]:
     """Yield the file's content as a stream of text, decoded as `decode_text` does."""
     with open_unzipped(path) as stream:
-        encoding = encoding_of(stream.peek(4))
+        encoding = json.detect_encoding(stream.peek(4))
         with io.TextIOWrapper(stream, encoding, errors="replace", newline="") as text:
             yield text
 

@@ -45,8 +45,7 @@ class Job(Struct, kw_only=True):
 
 class RankProgress(Struct, kw_only=True):
     rank: int
-    state: str
-    """A `RankState`, or one that a newer service has added."""
+    state: RankState
     steps_done: int | None = None
 
 

@@ -82,8 +82,7 @@ class Incident(Struct, kw_only=True):
 
     id: str
     job: str
-    kind: str
-    """An `IncidentKind`, or one that a newer service has added."""
+    kind: IncidentKind
     since_step: int | None
     session: str | None = None
     """The session that holds its report: a capture, or what was known without one."""

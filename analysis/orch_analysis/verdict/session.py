@@ -16,6 +16,9 @@ from orch_analysis.stacks.picks import Contrast, Pick
 from orch_analysis.verdict.account import Account
 from orch_analysis.window.stragglers import smallest_lead_ms
 
+# A loss lengthens the step of which it must be a share, and noise can hide a little of it.
+_MARGIN = 1.25
+
 
 class Verdict(Struct, kw_only=True):
     findings: list[Finding] = []
@@ -67,14 +70,13 @@ def _account(job: AlignedRanks, past: Past | None) -> Account:
 def _checked(ledger: Ledger) -> Checked:
     causes = [cause for cause in CAUSES.values() if cause.is_measurable(ledger)]
     lead_ms = smallest_lead_ms(ledger)
-    # The loss lengthens the step of which it must be a share.
     least_ms = limits.LARGE * ledger.step_ms + max(cause.allowed_ms for cause in causes)
     return Checked(
         steps=len(ledger.steps),
         duration_s=round(ledger.step_ms * len(ledger.steps) / 1e3, 3),
         causes=[cause.name for cause in causes],
-        rank_loss_ms=None if lead_ms is None else round(lead_ms / (1 - limits.LARGE), 2),
-        shared_loss_ms=round(least_ms / (1 - limits.LARGE), 2),
+        rank_loss_ms=None if lead_ms is None else round(lead_ms * _MARGIN, 2),
+        shared_loss_ms=round(least_ms * _MARGIN, 2),
         busy_line=None if ledger.on_gpu else _busy_line(ledger),
     )
 

@@ -77,7 +77,7 @@ class _Collector:
 
     def _of_incidents(self) -> Iterator[Metric]:
         incidents, labels = self._watcher.incidents, [*_JOB_LABELS, "kind"]
-        now_open = Counter(
+        now_open: Counter[tuple[str, str, str]] = Counter(
             (one.job, one.scope, one.kind) for one in incidents.all() if not one.closed
         )
         counts = dict(incidents.counts)

@@ -31,8 +31,6 @@ from orch_workers.host.children import receive_plan, when_orphaned
 
 _CLOSE_TIMEOUT_S = 15
 _SUSPEND_TIMEOUT_S = 8
-# For the sessions that older clients store, which they put in no index.
-_SCAN_EVERY_S = 3600
 # At Python's 700, the collector takes most of the time to read a large job's manifest or summary.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -69,7 +67,6 @@ def _run_lasting(plan: UpPlan, api: ControllerPlan, ray_address: str) -> None:
     ending, cluster = asked_to_end(), RayCluster(is_guest=plan.node is None)
     controller = _serve(api, cluster, ending)
     controller.repeat(cluster.beat, heartbeat.EVERY_S)
-    controller.repeat(controller.archive.index.scan, _SCAN_EVERY_S)
     plan.serving_marker.touch()
     ending.wait()
     controller.suspend(_SUSPEND_TIMEOUT_S)

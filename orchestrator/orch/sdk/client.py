@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from orch.sessions.history import FoundRun
 
 _LONGEST_OPEN_METRICS_S = 86_400
-_HANG_TIMEOUT_S = 240
 _WATCHING = "Watching needs"
 
 
@@ -205,8 +204,6 @@ class Client:
             Progress,
             json=_body(spec),
             params={"wait": False} | ({"patience_s": patience_s} if patience_s else {}),
-            # An older controller ignores `wait`, and answers only when the check is over.
-            timeout=_HANG_TIMEOUT_S + (patience_s or 0),
         )
         session = self.session(progress.id)
         with _cancelled_by_ctrl_c(session):
@@ -332,7 +329,7 @@ def _examine_this_machine(store_url: str) -> list[Check]:
 
 
 def _body(spec: SessionSpec) -> dict[str, object]:
-    """Return a spec as JSON. Defaults are left out, so that an older controller accepts it."""
+    """Return a spec as JSON, with only what differs from the defaults."""
     return spec.model_dump(mode="json", exclude_defaults=True)
 
 

@@ -23,7 +23,7 @@ FIXTURE = ROOT / "tests" / "fixtures" / "session-v1"
 START_NS = 1_750_000_000 * 10**9
 
 
-def store_as_an_older_client(store, job, number):
+def store_unindexed(store, job, number):
     manifest = new_manifest("analysis", "team", job, START_NS + number * 10**9)
     manifest.state = "complete"
     store.write(f"{manifest.prefix}/{layout.MANIFEST}", manifest.model_dump_json().encode())
@@ -47,7 +47,7 @@ def test_lookups_take_as_many_requests_in_a_large_store_as_in_a_small_one(s3, re
     counts = []
     for jobs in (25, 250):
         archive = Archive(Store(s3.new_store()))
-        ids = [store_as_an_older_client(archive.store, f"job-{n}", n) for n in range(jobs)]
+        ids = [store_unindexed(archive.store, f"job-{n}", n) for n in range(jobs)]
         assert archive.find(ids[3]).job == "job-3"
         requests.clear()
 
@@ -55,20 +55,17 @@ def test_lookups_take_as_many_requests_in_a_large_store_as_in_a_small_one(s3, re
         assert [manifest.id for manifest in archive.search(limit=20)] == ids[:-21:-1]
         counts.append(len(requests))
 
-    assert counts[0] == counts[1] < 60
+    assert counts[0] == counts[1] < 35
 
 
-def test_what_an_older_client_stores_or_deletes_later_is_noticed(s3, requests):
+def test_a_session_that_is_copied_in_or_deleted_by_hand_is_noticed(s3, requests):
     archive = Archive(Store(s3.new_store()))
-    ids = [store_as_an_older_client(archive.store, f"job-{n}", n) for n in range(10)]
+    ids = [store_unindexed(archive.store, f"job-{n}", n) for n in range(10)]
     archive.index.scan()
-    of_new_job, of_recent_job, of_old_job = (
-        store_as_an_older_client(archive.store, job, 20 - n)
-        for n, job in enumerate(["new", "job-9", "job-0"])
-    )
+    of_old_job = store_unindexed(archive.store, "job-0", 20)
     archive.store.delete_folder(f"team/job-8/{ids[8]}")
 
-    assert [m.id for m in archive.search(limit=4)] == [of_new_job, of_recent_job, ids[9], ids[7]]
+    assert [m.id for m in archive.search(limit=2)] == [ids[9], ids[7]]
     assert archive.find(of_old_job).job == "job-0"
     requests.clear()
     assert archive.find(of_old_job).job == "job-0"
@@ -137,7 +134,7 @@ def test_with_no_right_to_delete_a_lease_still_ends(limited, requests):
 
 
 def test_one_folder_that_may_not_be_read_hides_no_other(limited, caplog):
-    ids = [store_as_an_older_client(Store(limited.url), job, 1) for job in ("open", "secret")]
+    ids = [store_unindexed(Store(limited.url), job, 1) for job in ("open", "secret")]
 
     found = Archive(limited(denied_folder="team/secret")).search(limit=20)
 

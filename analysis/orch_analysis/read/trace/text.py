@@ -1,6 +1,7 @@
 """Turns a file, however it was saved, into blocks of valid UTF-8."""
 
 import codecs
+import json
 from collections.abc import Iterator
 from itertools import chain
 from typing import BinaryIO
@@ -8,7 +9,7 @@ from typing import BinaryIO
 from isal import igzip_lib
 
 from orch_analysis.errors import InputError
-from orch_analysis.read.files import GZIP_MAGIC, encoding_of, is_gzipped
+from orch_analysis.read.files import GZIP_MAGIC, is_gzipped
 from orch_analysis.read.trace import limits
 from orch_analysis.read.trace.limits import Notes, Omission, Repair
 
@@ -34,7 +35,7 @@ def text_blocks(stream: BinaryIO, block_bytes: int, notes: Notes) -> Blocks:
     for magic, archive in _ARCHIVE_MAGIC.items():
         if head.startswith(magic):
             raise limits.NotATraceError(f"it is a {archive} archive. Unpack it first.")
-    return _as_utf8(_bounded(blocks, stored), encoding_of(head), notes)
+    return _as_utf8(_bounded(blocks, stored), json.detect_encoding(head), notes)
 
 
 class _Meter:

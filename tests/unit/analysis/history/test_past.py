@@ -6,6 +6,7 @@ import random
 import pytest
 from pytest import approx
 
+from orch_analysis.verdict.alarms import alarms
 from tests.support import simulated_run as sim
 from tests.support.simulated_run import SimulatedRun, between, every, together
 
@@ -259,3 +260,50 @@ def test_the_record_stays_small_and_keeps_an_early_change():
     assert (found.since_step, found.location) == (approx(2000, abs=30), "train.py:50 in upload")
     assert len(run.history(0).segments) < 300
     assert len(run.history(0).series["step"]) < 300
+
+
+def test_a_slowdown_after_a_speed_up_is_measured_from_the_quicker_steps():
+    def speed(step):
+        return 1 if step < 300 else 0.77 if step < 550 else 1.2
+
+    [found] = findings(900, speed=speed, noise=0.01, on_gpu=True)
+
+    assert "56% slower" in found.title
+    assert (found.cost_ms, found.since_step) == (approx(43, rel=0.05), approx(550, abs=5))
+
+
+def test_a_slowdown_keeps_its_step_as_the_capture_that_it_set_off_grows_old():
+    capture = range(4130, 4160)
+    run = SimulatedRun(
+        captures=[capture],
+        speed=lambda step: 2 if step in capture else 1,
+        extra=between(4000, NEVER, sim.UPLOAD, 30, [1]),
+    )
+
+    for steps in (4300, 2000, 6000):
+        [found] = run.advance(steps).account().findings()
+        assert found.since_step == approx(4000, abs=40)
+
+
+@pytest.mark.parametrize(
+    "below",
+    [
+        (sim.own("validate_batch", 3),),
+        (sim.own("read", 3), (f"{sim.TORCH}/serialization.py", "load", 1500)),
+        (sim.own("read", 3), (f"{sim.TORCH}/utils/checkpoint.py", "checkpoint", 500)),
+    ],
+)
+def test_a_minutes_stall_is_an_alarm_whatever_its_frames_are_called(below):
+    run = SimulatedRun(extra=between(200, 201, sim.at(18, *below), 60_000, [1])).advance(220)
+
+    [alarm] = alarms(run.past())
+
+    assert (alarm.kind, alarm.finding.cause, alarm.finding.ranks) == ("stall", "python", [1])
+
+
+def test_stalls_on_one_line_are_one_finding():
+    stalls = (between(step, step + 1, sim.UPLOAD, 9000, [0]) for step in (50, 90, 100))
+
+    [found] = findings(600, extra=together(*stalls))
+
+    assert (found.since_step, "27.0 s over 3 steps" in found.title) == (50, True)

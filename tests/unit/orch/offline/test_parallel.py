@@ -1,29 +1,39 @@
 import subprocess
 import sys
 
+import psutil
 import pytest
 
-# Only a process with one thread forks, and pytest's may have several.
+from tests.support.processes import wait_for
+
 PRELUDE = """
-import os, signal
+import multiprocessing, os, signal, threading, time
 from orch.errors import InputError
 from orch.offline import parallel
 parallel._core_count = lambda: 3
-parent = os.getpid()
+print("started")
 """
+THREADS = pytest.mark.parametrize(
+    "threads", ["", "threading.Thread(target=time.sleep, args=[99], daemon=True).start()"]
+)
 
 
-def output_of(script):
-    command = [sys.executable, "-c", PRELUDE + script]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def output_of(tmp_path, script):
+    (tmp_path / "script.py").write_text(PRELUDE + script)
+    command = [sys.executable, "-u", tmp_path / "script.py"]
+    first, *lines = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
+    assert first == "started"
+    return lines
 
 
+@THREADS
 @pytest.mark.parametrize("count", [2, 5000])
-def test_every_item_has_its_result_in_order(count):
-    script = f"print(parallel.map_on_cores(lambda n: -n, range({count})))"
-    assert output_of(script) == f"{[-n for n in range(count)]}\n"
+def test_every_item_has_its_result_in_order_and_the_script_runs_once(tmp_path, count, threads):
+    script = f"{threads}\nprint(parallel.map_on_cores(hex, range({count})))"
+    assert output_of(tmp_path, script) == [str([hex(n) for n in range(count)])]
 
 
+@THREADS
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -31,37 +41,35 @@ def test_every_item_has_its_result_in_order(count):
         ("raise InputError('bad file')", "bad file"),
     ],
 )
-def test_a_childs_failure_is_an_error_and_leaves_no_process(fault, message):
+def test_a_workers_failure_is_an_error_and_leaves_no_process(tmp_path, fault, message, threads):
     script = f"""
-began, begin = os.pipe()
+{threads}
 def work(_):
-    if os.getpid() == parent:
-        return os.read(began, 1)
-    os.write(begin, b"...")
     {fault}
 try:
     parallel.map_on_cores(work, range(3))
 except InputError as error:
     print(error)
-try:
-    os.wait()
-except ChildProcessError:
-    print("no children")
+print(len(multiprocessing.active_children()))
 """
-    error, children = output_of(script).splitlines()
-    assert message in error and children == "no children"
+    error, children = output_of(tmp_path, script)
+    assert message in error and children == "0"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ranks processes for killing")
-def test_a_child_is_killed_for_memory_before_its_parent():
-    script = """
-began, begin = os.pipe()
-def work(_):
-    if os.getpid() == parent:
-        os.read(began, 1)
-    else:
-        os.write(begin, b"...")
-        print(open("/proc/self/oom_score_adj").read(), flush=True)
-parallel.map_on_cores(work, range(3))
+@THREADS
+def test_a_worker_is_killed_for_memory_first_and_does_not_outlive_its_parent(tmp_path, threads):
+    script = f"""
+{threads}
+def work(parent):
+    print(os.getpid(), open("/proc/self/oom_score_adj").read().strip(), flush=True)
+    os.kill(parent, signal.SIGKILL)
+    time.sleep(99)
+parallel.map_on_cores(work, [os.getpid()] * 2)
 """
-    assert set(output_of(script).split()) == {"1000"}
+    pid, score = output_of(tmp_path, script)[0].split()
+    assert score == "1000"
+    wait_for(
+        lambda: not psutil.pid_exists(int(pid)) or psutil.Process(int(pid)).status() == "zombie",
+        "the worker to end",
+    )

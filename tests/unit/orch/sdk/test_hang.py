@@ -48,7 +48,7 @@ def connect(monkeypatch):
 @pytest.mark.parametrize(
     "states",
     [("queued", "running", "complete"), ("complete",), ("running", "failed")],
-    ids=["queued", "an older controller answers at the end", "no rank could be read"],
+    ids=["queued", "over at once", "no rank could be read"],
 )
 def test_it_returns_the_session_once_there_is_a_summary(connect, states):
     client, controller = connect(*states)
