@@ -260,7 +260,7 @@ class Summary(Struct, kw_only=True):
     unprofiled_step_ms: float | None = None
     """The mean step with no profiler. Predictions start from it, or else from `step_ms`."""
     accounting: list[Share] = []
-    """Adds up to `step_ms`, plus the mean cost of what recurs too rarely for the window."""
+    """Adds up to a mean profiled step, with what recurs at its share of the whole run."""
     checked: Checked | None = None
     ranks: list[RankSummary] = []
     phases: dict[str, Spread] = {}

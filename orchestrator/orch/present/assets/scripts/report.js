@@ -17,7 +17,7 @@ function leadToFrames(reveal) {
   }
 }
 
-byId("accounting")?.append(accountingBar("A mean step while profiled", data.accounting));
+byId("accounting")?.append(accountingBar("A mean step, with the profiler on", data.accounting));
 if (byId("run-charts")) showRun(byId("run-charts"), data.run);
 if (byId("step-map")) showSteps(byId("step-map"), data.steps);
 if (byId("stage-map")) showStages(byId("stage-map"), data.steps);
