@@ -6,7 +6,7 @@ import sys
 from binascii import b2a_base64
 from os import environ
 
-from orch_agent import cuda, files, stacks, threads, timing, torch_compat, torch_state
+from orch_agent import cuda, dynamo, files, stacks, threads, timing, torch_compat, torch_state
 from orch_agent.agent import Agent
 from orch_agent.capture import Capture
 from orch_agent.errors import Refused, describe
@@ -241,6 +241,7 @@ def _record(agent: Agent, capture: Capture | None, clock: Clock) -> Message:
         ],
         "on_gpu": agent.probes.subject.gpu is not None,
         "setup": {**torch_state.setup(), **agent.probes.threads.setup},
+        "dynamo": dynamo.notes(),
         "threads": agent.probes.threads.others() if capture else [],
         "ended_early": capture.ended_early if capture else None,
     }

@@ -35,6 +35,8 @@ _PLACES = {
     "dynamo_disable": ["torch._dynamo:disable"],
     "dynamo_callback": ["torch._C._dynamo.eval_frame:get_eval_frame_callback"],
     "dynamo_counters": ["torch._dynamo.utils:counters"],
+    "dynamo_breaks": ["torch._dynamo.utils:graph_break_reasons"],
+    "dynamo_failures": ["torch._dynamo.utils:guard_failures"],
     "dynamo_backends": ["torch._dynamo.eval_frame:cached_backends"],
     "current_stream_id": ["torch._C:_cuda_getCurrentRawStream"],
     "jobs_prepare": [f"{_PROFILER}:profile._prepare_trace"],

@@ -7,12 +7,14 @@ from statistics import median
 from typing import TypeVar
 
 from orch_analysis.align import breakdown, tables
+from orch_analysis.align.flops import flops_of
 from orch_analysis.align.ranks import AlignedRanks
 from orch_analysis.pooling import pooled
 from orch_analysis.reduce.digest import Phase, RankDigest
 from orch_analysis.reduce.metrics import NodeDigest
 from orch_analysis.schema.summary import FAILED, RankStatus, RankSummary, Summary
 from orch_analysis.stacks.functions import top_functions
+from orch_analysis.verdict.plan import Plan, plan_of
 from orch_analysis.verdict.session import Verdict, diagnose, past_of
 from orch_analysis.wording import capitalised, name_ranks
 
@@ -52,6 +54,12 @@ def merge(
 
     past = guarded("history", lambda: past_of(job), None)
     verdict = guarded("verdict", lambda: diagnose(job, past), Verdict())
+    account = verdict.account
+    plan = (
+        guarded("opportunities", lambda: plan_of(account, verdict.findings), Plan())
+        if account
+        else Plan()
+    )
     sampled = pooled([digest for digest in digests if digest.has("stacks")])
     stacks = [own for digest in sampled if (own := digest.stacks)]
     operators = ((digest.rank, digest.operators) for digest in digests)
@@ -66,11 +74,13 @@ def merge(
     own_ms = verdict.unprofiled_step_ms or step_ms
     summary = Summary(
         findings=verdict.findings,
+        opportunities=list(plan.opportunities),
+        best_step_ms=plan.best_step_ms,
         unprofiled_step_ms=verdict.unprofiled_step_ms,
         accounting=verdict.accounting,
         checked=verdict.checked,
         history=guarded("history", past.history, None) if past else None,
-        warnings=guarded("caveats", lambda: caveats(job), []),
+        warnings=guarded("caveats", lambda: [*caveats(job), *plan.warnings], []),
         world_size=job.world_size,
         step_ms=step_ms,
         ranks=[ranks[rank] for rank in sorted(ranks)],
@@ -82,7 +92,7 @@ def merge(
         python_functions=guarded("Python functions", lambda: top_functions(stacks), []),
         modules=guarded("modules", lambda: breakdown.module_tree(blamed or digests), []),
         gpu_busy_pct=breakdown.gpu_busy_pct(digests, own_ms),
-        flops=guarded("FLOPs", lambda: breakdown.flops_of(digests, own_ms), None),
+        flops=guarded("FLOPs", lambda: flops_of(digests, own_ms), None),
     )
     summary.warnings[:0] = failures
     return summary

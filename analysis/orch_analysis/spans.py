@@ -76,6 +76,9 @@ class Spans(NamedTuple):
         edges = distinct(*self, *other)
         return Spans.of_segments(edges, self.covers(edges[:-1]) & other.covers(edges[:-1]))
 
+    def __or__(self, other: "Spans") -> "Spans":
+        return Spans.union(np.append(self.start, other.start), np.append(self.end, other.end))
+
     def coarsened(self, least_ns: int) -> "Spans":
         """Return the set without its gaps of less than that time, and then without such spans."""
         start, end = Spans.union(self.start, self.end + least_ns)

@@ -89,6 +89,11 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
     return f"{noun}{'s' * (len(distinct) != 1)} {ranges(distinct)}"
 
 
+def shapes(tensors: Iterable[Sequence[int]]) -> str:
+    """Return text such as `[8, 64] x [64, 32]`."""
+    return " x ".join(str(list(shape)) for shape in tensors)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

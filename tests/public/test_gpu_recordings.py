@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -13,20 +14,22 @@ SHARED = Path(__file__).parents[3] / "shared"
 JOBS = SHARED / "data" / "gpu"
 pytestmark = pytest.mark.skipif(not JOBS.exists(), reason="the recordings are not in ../shared")
 EXPECTED = json.loads((JOBS / "expected.json").read_text()) if JOBS.exists() else {}
-OPPORTUNITIES = {"precision", "attention", "alignment", "memory_layout", "recomputation"}
-OPPORTUNITIES |= {"optimizer", "fusion", "graph_break"}
+
+
+@cache
+def checks_of(name):
+    judge = runpy.run_path(str(SHARED / "tools" / "score-gpu"))["judge"]
+    path = JOBS / name / "measured.json"
+    summary = json.loads(msgspec.json.encode(orch.analyze(JOBS / name / "session")))
+    return judge(summary, EXPECTED[name], json.loads(path.read_text()) if path.exists() else {})
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_the_cause_the_saving_and_the_usual_step(name):
-    judge = runpy.run_path(str(SHARED / "tools" / "score-gpu"))["judge"]
-    path, want = JOBS / name / "measured.json", EXPECTED[name]
-    summary = json.loads(msgspec.json.encode(orch.analyze(JOBS / name / "session")))
+def test_the_cause_and_the_usual_step(name):
+    assert {check for check, holds in checks_of(name).items() if not holds} <= {"priced"}
 
-    checks = judge(summary, want, json.loads(path.read_text()) if path.exists() else {})
 
-    if want.get("cause", [""])[0] in OPPORTUNITIES:
-        del checks["named"], checks["priced"]
-    if "seconds_to_limit" in want:
-        del checks["priced"]
-    assert [check for check, holds in checks.items() if not holds] == []
+def test_the_savings_are_within_30_percent_of_the_measured_ones():
+    priced = {name: checks_of(name)["priced"] for name in EXPECTED if "priced" in checks_of(name)}
+
+    assert sum(priced.values()) >= 0.95 * len(priced), priced

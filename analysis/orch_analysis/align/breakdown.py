@@ -1,4 +1,4 @@
-"""Says where a step goes: the tree of modules with repeated layers folded, and achieved FLOP/s."""
+"""Says where a step goes: the tree of modules with repeated layers folded, and the GPU's share."""
 
 import re
 from collections import defaultdict
@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from orch_analysis.pooling import pooled
 from orch_analysis.reduce.digest import RankDigest
-from orch_analysis.schema.summary import Flops, ModuleTime, OperatorFlops
+from orch_analysis.schema.summary import ModuleTime
 from orch_analysis.spans import Floats
 from orch_analysis.wording import ranges
 
@@ -18,21 +17,6 @@ _MAX_RANKS = 32
 _INDEX = re.compile(r"(?<![^\s._])\d+(?![^\s.])")
 # A layer is not folded if it differs from its like by this share of itself, and of both passes.
 _UNLIKE, _NOTICEABLE = 0.5, 0.02
-_MAX_OPERATORS, _LEAST_UNCOUNTED_SHARE = 20, 0.01
-# The share of a peak needs the precision of at least this share of the operations.
-_LEAST_KNOWN_SHARE = 0.95
-# Makers' peaks without sparsity, in TFLOP/s, for 16-bit, tf32 and fp32. The first match counts.
-_PEAKS: dict[str, tuple[float, float | None, float]] = {
-    r"\bB200": (2250, 1125, 75),
-    r"\bH[12]00 NVL": (835, 417, 60),
-    r"\bH100 PCIe": (756, 378, 51),
-    r"\bH100 80GB HBM3|\bH200": (989, 495, 67),
-    r"\bA100\b": (312, 156, 19.5),
-    r"\bL40S": (362, 183, 91.6),
-    r"\bV100-SXM2": (125, None, 15.7),
-    r"\bT4\b": (65, None, 8.1),
-    r"\bMI300X": (1307, 654, 163),
-}
 
 
 @dataclass
@@ -110,52 +94,3 @@ def gpu_busy_pct(digests: Sequence[RankDigest], step_ms: float | None) -> float 
         if busy_ns and step_ms
         else None
     )
-
-
-def flops_of(digests: Sequence[RankDigest], step_ms: float | None) -> Flops | None:
-    """Return the mean rank's FLOP/s over a step of that length, if any rank counted them."""
-    traced = pooled([digest for digest in digests if digest.has("flops")])
-    if not (traced and step_ms):
-        return None
-    # By operator: operations, seconds, the operations with a known peak, and their seconds at it.
-    totals: dict[str, Floats] = defaultdict(lambda: np.zeros(4))
-    for digest in traced:
-        for row in digest.flops:
-            peak = _peak(digest.setup.get("GPU"), row.precision)
-            ideal = (row.flops, row.flops / peak) if peak else (0, 0)
-            totals[row.name] += np.array([row.flops, row.time_ns / 1e9, *ideal]) / len(traced)
-    whole = sum(totals.values(), np.zeros(4))
-    by_time = sorted(totals.items(), key=lambda item: -item[1][1])
-    operators = [
-        _operator(name, own)
-        for name, own in by_time
-        if own[1] and (own[0] or own[1] >= _LEAST_UNCOUNTED_SHARE * whole[1])
-    ]
-    return Flops(
-        per_step=round(whole[0]),
-        per_second=round(whole[0] / step_ms * 1000),
-        peak_pct=_peak_pct(whole, step_ms / 1000),
-        operators=operators[:_MAX_OPERATORS],
-    )
-
-
-def _operator(name: str, totals: Floats) -> OperatorFlops:
-    count, seconds = totals[:2].tolist()
-    return OperatorFlops(
-        name=name,
-        ms=round(seconds * 1000, 3),
-        per_step=round(count) or None,
-        per_second=round(count / seconds) or None,
-        peak_pct=_peak_pct(totals, seconds),
-    )
-
-
-def _peak_pct(totals: Floats, seconds: float) -> float | None:
-    count, _, known, ideal_s = totals.tolist()
-    return round(100 * ideal_s / seconds, 1) if known > _LEAST_KNOWN_SHARE * count else None
-
-
-def _peak(gpu: str | None, precision: str | None) -> float | None:
-    peaks = next((own for name, own in _PEAKS.items() if re.search(name, gpu or "")), ())
-    tera = dict(zip(("16-bit", "tf32", "fp32"), peaks, strict=False)).get(precision or "")
-    return tera and tera * 1e12

@@ -27,7 +27,6 @@ _PLAIN_TERMS = {
     "workers": "the loader's `num_workers`",
     "pin": "`pin_memory=True`",
     "compile": "`torch.compile`",
-    "precision": "`torch.autocast` with bfloat16 or float16",
     "accumulate": "accumulate gradients over more batches",
     **dict.fromkeys(("logging", "saving", "evaluating"), ""),
 }
@@ -36,21 +35,18 @@ _TERMS: dict[Framework | None, dict[str, str]] = {
         "workers": "`dataloader_num_workers` in `TrainingArguments`",
         "pin": "`dataloader_pin_memory=True`",
         "compile": "`torch_compile=True`",
-        "precision": "`bf16=True` or `fp16=True` in `TrainingArguments`",
         "accumulate": "raise `gradient_accumulation_steps`",
         "logging": " (`logging_steps`)",
         "saving": " (`save_steps`)",
         "evaluating": " (`eval_steps`)",
     },
     "lightning": {
-        "precision": "`Trainer(precision='bf16-mixed')`",
         "accumulate": "raise `accumulate_grad_batches`",
         "logging": " (`log_every_n_steps`)",
         "saving": " (`every_n_train_steps` of `ModelCheckpoint`)",
         "evaluating": " (`val_check_interval`)",
     },
     "deepspeed": {
-        "precision": "`bf16` or `fp16` in the DeepSpeed config",
         "accumulate": "raise `gradient_accumulation_steps`",
     },
 }
@@ -165,3 +161,11 @@ def growth_of(ledger: Ledger, cells: Cells, parts: Sequence[Part]) -> float:
     """Return how much longer these parts take where the loss struck, over their usual time."""
     excess_ms = float(total(cells.by_part, parts))
     return excess_ms / max(float(total(ledger.time, parts)[cells.struck].mean()) - excess_ms, 1e-9)
+
+
+def both_passes_grew(ledger: Ledger, cells: Cells) -> bool:
+    less, more = sorted(
+        growth_of(ledger, cells, parts) for parts in (FORWARD_PARTS, BACKWARD_PARTS)
+    )
+    in_passes = total(cells.by_part, FORWARD_PARTS + BACKWARD_PARTS) > cells.by_part.sum() / 2
+    return bool(in_passes and less > more / 4)

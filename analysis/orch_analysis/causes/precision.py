@@ -2,39 +2,39 @@
 
 from collections.abc import Iterator
 
-from orch_analysis.causes.base import Cause, in_kernels
+from orch_analysis.causes.base import Cause, no_lines
 from orch_analysis.ledger.cells import Cells
-from orch_analysis.ledger.ledger import Ledger, total
-from orch_analysis.reduce.digest import KERNELS
-from orch_analysis.spans import Floats
-from orch_analysis.wording import ms
-
-# An assumption, which the finding states: tensor cores often gain more, and small matrices less.
-TENSOR_CORE_SPEEDUP = 2
+from orch_analysis.ledger.ledger import Ledger
+from orch_analysis.ledger.loss import Loss
+from orch_analysis.opportunities.base import described
+from orch_analysis.opportunities.precision import without_fp32
+from orch_analysis.opportunities.stages import Stages
 
 
-def _fp32_ms(ledger: Ledger) -> Floats:
-    found = ledger.pattern("fp32")
-    return total(found[0] if found else 0 * ledger.time, KERNELS)
+def _fp32(ledger: Ledger) -> Cells | None:
+    before = Stages.of(ledger)
+    after = before.after(without_fp32)
+    return after.cells_since(before) if after else None
 
 
-def _precision(ledger: Ledger) -> Cells | None:
-    return in_kernels(ledger, _fp32_ms(ledger) * (1 - 1 / TENSOR_CORE_SPEEDUP))
+def _operators(ledger: Ledger, cells: Cells) -> Iterator[str]:
+    if (after := Stages.of(ledger).after(without_fp32)) and after.proposal and after.operation:
+        yield from after.proposal.evidence
+        yield f"The costliest is {described(after.operation)}."
 
 
-def _fp32_time(ledger: Ledger, cells: Cells) -> Iterator[str]:
-    yield (
-        f"fp32 matrix kernels take {ms(_fp32_ms(ledger).mean())} of {ms(ledger.step_ms)}. "
-        f"The cost assumes that tensor cores run them {TENSOR_CORE_SPEEDUP} times as fast."
-    )
+def _advice(loss: Loss, ledger: Ledger | None) -> str | None:
+    after = Stages.of(ledger).after(without_fp32) if ledger else None
+    return f"{after.proposal.advice} {PRECISION.advice}" if after and after.proposal else None
 
 
 PRECISION = Cause(
     name="precision",
     activity="fp32 matrix work",
-    advice="Use {precision}. On Ampere or later, `torch.set_float32_matmul_precision('high')` "
-    "alone allows TF32.",
+    advice="On Ampere or later, `torch.set_float32_matmul_precision('high')` alone allows TF32.",
+    advice_from=_advice,
     title="Matrix work runs in fp32, and tensor cores could save about {share} of each step.",
-    finders=[_precision],
-    evidence=_fp32_time,
+    finders=[_fp32],
+    evidence=_operators,
+    lines=no_lines,
 )

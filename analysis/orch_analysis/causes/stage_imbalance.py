@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from orch_analysis.causes.base import BACKWARD_PARTS, FORWARD_PARTS, Cause
+from orch_analysis.causes.base import BACKWARD_PARTS, FORWARD_PARTS, Cause, both_passes_grew
 from orch_analysis.ledger import limits
 from orch_analysis.ledger.cells import Cells, Fix, spread_evenly
 from orch_analysis.ledger.ledger import Ledger, total
+from orch_analysis.stacks.line import Line
+from orch_analysis.window.lines import lines_in_phase
 
 
 def _is_whole_stage(ledger: Ledger, cells: Cells) -> bool:
@@ -31,6 +33,11 @@ def _evened(ledger: Ledger, cells: Cells) -> Cells:
     return replace(cells, fix=spread_evenly(cells), other_fix=gone, floor=limits.FLOOR / 2)
 
 
+def _lines(ledger: Ledger, cells: Cells) -> list[Line]:
+    """Name no line for a stage that has more layers, of which every line would be a symptom."""
+    return [] if both_passes_grew(ledger, cells) else lines_in_phase(ledger, cells)
+
+
 def _stage(ledger: Ledger, cells: Cells) -> Iterator[str]:
     yield "The prediction shares that stage's extra work evenly among all stages."
 
@@ -43,5 +50,6 @@ STAGE_IMBALANCE = Cause(
     title="The pipeline waits for its heaviest stage, on {who}.",
     signs=[_is_whole_stage],
     refined=_evened,
+    lines=_lines,
     evidence=_stage,
 )

@@ -2,22 +2,18 @@
 
 from dataclasses import replace
 
-from orch_analysis.causes.base import BACKWARD_PARTS, FORWARD_PARTS, Cause, growth_of
+from orch_analysis.causes.base import (
+    Cause,
+    both_passes_grew,
+    no_lines,
+)
 from orch_analysis.ledger.cells import Cells, spread_evenly
-from orch_analysis.ledger.ledger import Ledger, total
-
-
-def _both_passes_grew(ledger: Ledger, cells: Cells) -> bool:
-    less, more = sorted(
-        growth_of(ledger, cells, parts) for parts in (FORWARD_PARTS, BACKWARD_PARTS)
-    )
-    in_passes = total(cells.by_part, FORWARD_PARTS + BACKWARD_PARTS) > cells.by_part.sum() / 2
-    return bool(in_passes and less > more / 4)
+from orch_analysis.ledger.ledger import Ledger
 
 
 def _has_more_work(ledger: Ledger, cells: Cells) -> bool:
     """Return whether both passes grew: on a GPU in their kernels, and not only on the host."""
-    return _both_passes_grew(ledger, cells) and cells.is_on_device == ledger.on_gpu
+    return both_passes_grew(ledger, cells) and cells.is_on_device == ledger.on_gpu
 
 
 WORK_IMBALANCE = Cause(
@@ -26,6 +22,7 @@ WORK_IMBALANCE = Cause(
     advice="Balance batches by cost, not by count: bucket or pack sequences by length, "
     "so that every rank gets about the same number of tokens in each step.",
     title="The job waits for {who}: both passes take longer there.",
+    lines=no_lines,
     signs=[_has_more_work],
     refined=lambda _, cells: replace(cells, other_fix=spread_evenly(cells)),
 )

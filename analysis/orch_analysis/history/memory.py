@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple, get_args
 
 import numpy as np
+from msgspec.structs import replace
 
 from orch_analysis.history.run import RunHistory
 from orch_analysis.ledger import limits
@@ -27,6 +28,15 @@ _ADVICE = (
 _NAMES = {"host": "Host memory", "loader": "The loader workers' memory", "gpu": "GPU memory"}
 
 
+class Seen(NamedTuple):
+    """What a session adds to a rank's history of its memory."""
+
+    kept_bytes: Mapping[str, int] = {}
+    """By operator, what a step allocates that is never freed."""
+    free_bytes: float | None = None
+    """The least that NVML saw free on its GPU."""
+
+
 class Leak(NamedTuple):
     finding: Finding
     growth: MemoryGrowth
@@ -45,8 +55,8 @@ class Growth(NamedTuple):
     observed_s: float
 
 
-def leaks(run: RunHistory, kept_bytes: Mapping[int, Mapping[str, int]]) -> Iterator[Leak]:
-    """Yield each kind of memory that grows. `kept_bytes` is each rank's, from its trace."""
+def leaks(run: RunHistory, seen: Mapping[int, Seen]) -> Iterator[Leak]:
+    """Yield each kind of memory that grows."""
     found: dict[Memory, dict[int, Growth]] = {memory: {} for memory in get_args(Memory)}
     for rank, outline in run.outlines.items():
         for memory, gain_bytes in outline.gains_bytes.items():
@@ -58,7 +68,7 @@ def leaks(run: RunHistory, kept_bytes: Mapping[int, Mapping[str, int]]) -> Itera
         worst = max(ranks, key=lambda rank: ranks[rank].bytes_per_step)
         growth = ranks[worst]
         sharing = [found["gpu"]] if memory == "gpu" else [found["host"], found["loader"]]
-        limit, left_s = _first_limit(run, memory, sharing)
+        limit, left_s = _first_limit(run, memory, sharing, seen)
         finding = Finding(
             cause="memory_growth",
             cost_ms=None,
@@ -81,7 +91,7 @@ def leaks(run: RunHistory, kept_bytes: Mapping[int, Mapping[str, int]]) -> Itera
                 f"{duration(left_s)}."
             )
         if memory != "loader":
-            _name_operator(finding, growth, kept_bytes.get(worst, {}))
+            _name_operator(finding, growth, seen.get(worst, Seen()).kept_bytes)
         yield Leak(
             finding,
             MemoryGrowth(
@@ -152,7 +162,7 @@ def _has_levelled_off(times_s: Floats, sizes: Floats) -> bool:
 
 
 def _first_limit(
-    run: RunHistory, memory: Memory, growths: list[dict[int, Growth]]
+    run: RunHistory, memory: Memory, growths: list[dict[int, Growth]], seen: Mapping[int, Seen]
 ) -> tuple[MemoryLimit | None, float | None]:
     """Return the limit that is reached first, and when. Ranks on a node share its limits."""
     rates: dict[tuple[object, ...], float] = defaultdict(float)
@@ -161,10 +171,20 @@ def _first_limit(
         for limit in run.ranks[rank].limits:
             if (limit.kind == "gpu") == (memory == "gpu"):
                 key = (rank if memory == "gpu" else run.nodes.get(rank), limit.kind, limit.name)
-                rates[key], known[key] = rates[key] + growth.bytes_per_s, limit
+                rates[key] += growth.bytes_per_s
+                known[key] = _at_peak(limit, run.ranks[rank], seen.get(rank, Seen()))
     left_s = {key: max(known[key].free_bytes, 0) / rate for key, rate in rates.items()}
     first = min(left_s, key=left_s.__getitem__, default=None)
     return (None, None) if first is None else (known[first], left_s[first])
+
+
+def _at_peak(limit: MemoryLimit, history: HistoryDigest, seen: Seen) -> MemoryLimit:
+    """Return a GPU's limit with what is free in mid-step, when the activations are alive."""
+    if limit.kind != "gpu":
+        return limit
+    peaks = [size for _, _, size in history.column("gpu_peak_bytes")]
+    free_bytes = limit.limit_bytes - peaks[-1] if peaks else seen.free_bytes
+    return replace(limit, free_bytes=round(min(free_bytes or limit.free_bytes, limit.free_bytes)))
 
 
 def _name_operator(finding: Finding, growth: Growth, kept_bytes: Mapping[str, int]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from orch_analysis.history.levels import Levels
 from orch_analysis.history.long_steps import MIN_REPEATS, Event, LongSteps, events_of
-from orch_analysis.history.memory import leaks
+from orch_analysis.history.memory import Seen, leaks
 from orch_analysis.history.queueing import with_waits_shared, without_waits
 from orch_analysis.history.run import RunHistory, moment
 from orch_analysis.history.slowdowns import slowdowns
@@ -25,14 +25,14 @@ _MAX_STALLS = 3
 class Past:
     """A run so far.
 
-    A trace of it adds two things: `kept_bytes` says, by rank and operator, what was allocated and
-    never freed, and `traced_ms` is the most that the GPU needs for a step.
+    A session adds what it has `seen` of each rank's memory, and `traced_ms`, the most that the GPU
+    needs for a step.
     """
 
     def __init__(
         self,
         run: RunHistory,
-        kept_bytes: Mapping[int, Mapping[str, int]] | None = None,
+        seen: Mapping[int, Seen] | None = None,
         traced_ms: float = np.inf,
     ) -> None:
         self.run, self._events = run, events_of(run)
@@ -40,7 +40,7 @@ class Past:
         long_steps = self._long_steps()
         if long_steps and run.pacer.runs_ahead and self._share_waits(long_steps.waits(), traced_ms):
             long_steps = self._long_steps()
-        self.leaks = list(leaks(run, kept_bytes or {}))
+        self.leaks = list(leaks(run, seen or {}))
         self.losses = [
             *slowdowns(self.run, self.levels),
             *(long_steps.losses() if long_steps else ()),

@@ -26,9 +26,12 @@ class Fix:
     removed: Floats | float = 0.0
     """Work to take off each lane, by rank, step and part. Negative where work is added."""
     remedies: frozenset[Remedy] = frozenset()
+    uncalled: Floats | float = 0.0
+    """The part of `removed` that is whole operators, whose cost of tracing goes with them."""
 
     def __add__(self, other: "Fix") -> "Fix":
-        return Fix(self.removed + other.removed, self.remedies | other.remedies)
+        remedies = self.remedies | other.remedies
+        return Fix(self.removed + other.removed, remedies, self.uncalled + other.uncalled)
 
 
 @dataclass(kw_only=True, eq=False)

@@ -16,6 +16,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from orch_analysis.read.trace.model import ABSENT, CommArgs, Inputs, Kind
+from orch_analysis.reduce.costs import ELEMENT_BYTES
 from orch_analysis.reduce.digest import Channel, Comms, Phase, Steps, Timeline
 from orch_analysis.reduce.events import CLOCK_SLACK_NS, Events, Tag, look_up
 from orch_analysis.reduce.kernels import collective_of
@@ -44,14 +45,6 @@ _SILENCES_LOOKED_AT = 3
 
 # gloo's threads must wake for each operation.
 _GLOO_LATENCY_NS = 25_000_000
-
-_ELEMENT_BYTES = {
-    **dict.fromkeys(("byte", "char", "bool", "unsigned char", "signed char"), 1),
-    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2"), 1),
-    **dict.fromkeys(("half", "bfloat16", "short", "short int"), 2),
-    **dict.fromkeys(("float", "int"), 4),
-    **dict.fromkeys(("double", "long", "long int", "complexfloat"), 8),
-}
 
 
 class _Found(NamedTuple):
@@ -323,7 +316,7 @@ def _silence_before(start: Ints, end: Ints, busy: Spans, marks: Ints) -> Ints:
 
 
 def _element_bytes(dtype: str) -> int | None:
-    return _ELEMENT_BYTES.get(dtype.removeprefix("c10::").lower())
+    return ELEMENT_BYTES.get(dtype.removeprefix("c10::").lower())
 
 
 def _recorded_bytes(args: CommArgs) -> int:

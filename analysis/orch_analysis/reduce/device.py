@@ -13,11 +13,11 @@ import numpy as np
 from orch_analysis.read.trace.model import ABSENT, Kind, MemoryEvents
 from orch_analysis.reduce.digest import (
     DEVICE_PARTS,
+    KERNELS_OF,
     Comms,
     Device,
     Lane,
     Part,
-    Phase,
     Steps,
     Timeline,
     Wait,
@@ -47,9 +47,6 @@ _SLOW_CALL_NS = 50_000
 _LONG_SILENCE_NS = 500_000
 # The replay needs few of a step's launches: they are thinned to about this many groups.
 _LAUNCH_GROUPS_PER_STEP = 8
-
-_KERNELS_OF = np.full(len(Phase), int(Part.OTHER_KERNELS))
-_KERNELS_OF[[Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER]] = DEVICE_PARTS[:3]
 
 
 def gpu_time(events: Events) -> GpuTime | None:
@@ -213,7 +210,7 @@ def gpu_timelines(
     # The driver holds queued work back while it maps and unmaps memory.
     if len(events.allocator_calls):
         busy &= (part != Part.ALLOCATOR) | events.work_spans.covers(times)
-    part[busy] = _KERNELS_OF[phase[busy]]
+    part[busy] = np.array(KERNELS_OF)[phase[busy]]
     if len(copying.start):
         part[busy & copying.covers(times) & ~events.compute_spans.covers(times)] = Part.COPY
     part[busy & gaps.covers(times)] = Part.QUEUED

@@ -11,6 +11,7 @@ from isal.isal_zlib import crc32
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orch_analysis.peaks import Precision
 from orch_analysis.reduce.packing import Bulky, Group, pack, unpack
 from orch_analysis.schema.history import Course, Memory
 from orch_analysis.schema.metrics import ProcessSummary
@@ -73,6 +74,8 @@ class Part(IntEnum):
 
 
 KERNELS = (Part.FORWARD_KERNELS, Part.BACKWARD_KERNELS, Part.OPTIMIZER_KERNELS, Part.OTHER_KERNELS)
+KERNELS_OF = [getattr(Part, f"{phase.name}_KERNELS", Part.OTHER_KERNELS) for phase in Phase]
+"""By `Phase`: the part that holds the kernels which it launches."""
 DEVICE_WORK = (*KERNELS, Part.COPY)
 DEVICE_PARTS = (*DEVICE_WORK, Part.QUEUED, Part.INTERRUPTED)
 WAITS = (Part.COMMUNICATION, Part.DEVICE_WAIT)
@@ -213,13 +216,37 @@ class ModuleRow(Struct, array_like=True):
     """A step's forward and backward time on the host, and then on the GPU, less its children's."""
 
 
-class FlopsRow(Struct, array_like=True):
-    """An operator in a mean step. `flops` is 0 if torch has no count for it."""
+Shape = tuple[int, ...]
+Sort = Literal["product", "convolution", "attention", "lookup", "batch_norm", "pointwise", "other"]
+Compiling = Literal["eager", "compiled", "broken", "given up"]
+"""`broken` is compiled work that a graph break keeps from being fused with its neighbours."""
+
+
+class Operation(Struct, array_like=True, kw_only=True):
+    """All the calls that are alike in a mean step. Figures are their sums."""
 
     name: str
-    precision: str | None
-    flops: float
+    sort: Sort
+    phase: int
+    shapes: tuple[Shape, ...]
+    precision: Precision | None
+    """None where it is not known, as for fp32 inputs whose kernel may use TF32."""
+    dtype: str
+    compiling: Compiling
+    is_recomputed: bool
+    is_channels_first: bool
+    module: str | None
+    calls: float
+    launches: float
     time_ns: float
+    """That of its kernels, or with no GPU its own."""
+    transposing_ns: float
+    flops: float
+    bytes: float
+    fused_bytes: float
+    fused_ns: float
+    fused_launches: float
+    """Its share of the kernels that it could be fused into: what some move, and the rest take."""
 
 
 class HistoryDigest(Course, kw_only=True):
@@ -276,7 +303,7 @@ class Outline(Struct, kw_only=True):
 
 
 BulkyName = Literal[
-    "groups", "host", "device", "comms", "operators", "kernels", "modules", "flops", "launched_ns",
+    "groups", "host", "device", "comms", "operators", "kernels", "modules", "work", "launched_ns",
     "agent", "history", "stacks",
 ]  # fmt: skip
 
@@ -322,7 +349,7 @@ class RankDigest(Struct, kw_only=True):
     operators = Bulky[list[OperatorTime]](list[OperatorTime], list)
     kernels = Bulky[list[OperatorTime]](list[OperatorTime], list)
     modules = Bulky[list[ModuleRow]](list[ModuleRow], list)
-    flops = Bulky[list[FlopsRow]](list[FlopsRow], list)
+    work = Bulky[list[Operation]](list[Operation], list)
     launched_ns = Bulky[dict[str, int]](dict[str, int], dict)
     """GPU compute time by the operator that launched it."""
     agent = Bulky[AgentRecord | None](AgentRecord, lambda: None)

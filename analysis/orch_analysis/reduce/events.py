@@ -230,6 +230,13 @@ class Events:
         """The times in which autograd stores a parameter's gradient, and DDP's hook runs."""
         return self.spans(self.with_name(self.tagged(Tag.BACKWARD), _ACCUMULATES))
 
+    def with_backward(self, forward: Spans) -> Spans:
+        """Return those times, with the autograd nodes that the operators in them made."""
+        sequence, backward = self.trace.sequence, self.tagged(Tag.BACKWARD)
+        made = sequence[self.operators[forward.covers(self.start[self.operators])]]
+        nodes = backward[np.isin(sequence[backward], made[made != ABSENT])]
+        return forward | self.spans(nodes)
+
     @cached_property
     def bus_copies(self) -> Ints:
         """The copies between host and GPU."""

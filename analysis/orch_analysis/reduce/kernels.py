@@ -24,8 +24,11 @@ TO_THE_HOST = re.compile(r"DtoH|-> Host")
 PAGEABLE = re.compile("Pageable")
 FP32_MATRIX = re.compile(
     r"(?:volta|turing|ampere)_s(?:gemm|cudnn)|simt_sgemm|xmma_\w*f32f32_f32f32_f32"
+    r"|^Cijk_\w{4}_\w{4}_S_?B"
 )
-"""cuBLAS's, cuDNN's and CUTLASS's, on GPUs from Volta on."""
+"""cuBLAS's, cuDNN's and CUTLASS's, on GPUs from Volta on, and rocBLAS's."""
+TRANSPOSES = re.compile("nchwToNhwc|nhwcToNchw|batched_transpose")
+"""A convolution's changes of layout."""
 TF32_MATRIX = re.compile("tf32|tensorop_s1688")
 
 # Longer names first: `reduce` is part of two others.

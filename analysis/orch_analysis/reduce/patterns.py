@@ -18,7 +18,6 @@ from orch_analysis.reduce.digest import (
     Timeline,
 )
 from orch_analysis.reduce.events import CLOCK_SLACK_NS, Events, Tag
-from orch_analysis.reduce.kernels import FP32_MATRIX
 from orch_analysis.reduce.operators import CallTree
 from orch_analysis.reduce.phases import spans_of, time_by_step
 from orch_analysis.reduce.steps import step_at
@@ -60,10 +59,6 @@ class Found(NamedTuple):
 
 def _with_launched(events: Events, host: Spans) -> Found:
     return Found(host, events.work[host.covers(events.work_launched_ns)])
-
-
-def _fp32(traced: Traced) -> Found:
-    return Found(gpu=traced.events.with_name(traced.events.compute, FP32_MATRIX))
 
 
 def _nan_checks(traced: Traced) -> Found:
@@ -114,13 +109,7 @@ def _read_loops(traced: Traced) -> Found:
     goes_on &= lengths(step_at(traced.host_steps, start)) == 0
     first, last = Spans.of_segments(np.arange(len(calls)), goes_on)
     is_loop = last - first >= _LEAST_READS - 1
-    loops = Spans(start[first[is_loop]], end[last[is_loop]])
-    sequence, backward = events.trace.sequence, events.tagged(Tag.BACKWARD)
-    made = sequence[events.operators[loops.covers(events.start[events.operators])]]
-    nodes = backward[np.isin(sequence[backward], made[made != ABSENT])]
-    host = Spans.union(
-        np.append(loops.start, events.start[nodes]), np.append(loops.end, events.end[nodes])
-    )
+    host = events.with_backward(Spans(start[first[is_loop]], end[last[is_loop]]))
     rows = _with_launched(events, host).gpu
     return Found(host, rows[events.trace.duration_ns[rows] < _TINY_KERNEL_NS])
 
@@ -142,7 +131,6 @@ def _repeated_buckets(traced: Traced) -> Found:
 
 
 _PATTERNS: dict[str, Callable[[Traced], Found]] = {
-    "fp32": _fp32,
     "nan_checks": _nan_checks,
     "blocking_launches": _blocking_launches,
     "tuning": _tuning,

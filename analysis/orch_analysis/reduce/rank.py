@@ -37,9 +37,7 @@ from orch_analysis.reduce.digest import (
     Wait,
 )
 from orch_analysis.reduce.events import CLOCK_SLACK_NS, Events, Tag
-from orch_analysis.reduce.flops import flops_rows
 from orch_analysis.reduce.history import reduce_history
-from orch_analysis.reduce.kernels import FP32_MATRIX
 from orch_analysis.reduce.metrics import reduce_process
 from orch_analysis.reduce.modules import Modules
 from orch_analysis.reduce.outline import outline_of
@@ -55,6 +53,7 @@ from orch_analysis.reduce.phases import (
     time_by_step,
 )
 from orch_analysis.reduce.stacks import reduce_stacks
+from orch_analysis.reduce.work import work_of
 from orch_analysis.schema import records
 from orch_analysis.schema.history import RANK_HISTORY, RankHistory
 from orch_analysis.schema.records import AgentRecord, Pause, RankRecord
@@ -184,6 +183,7 @@ def add_trace(digest: RankDigest, trace: Trace, agent: AgentRecord | None = None
     tree = operators.CallTree(events)
     digest.gpu, digest.gpu_idle = device.gpu_time(events), device.gpu_idle(events)
     digest.peak_memory_bytes = device.peak_memory_bytes(trace.memory)
+    digest.setup |= _optimizer(events)
     digest.operators = operators.top_operators(tree, MAX_TABLE_ROWS)
     digest.kernels = operators.top_kernels(events, MAX_TABLE_ROWS)
     digest.launched_ns = operators.top_launchers(tree, MAX_TABLE_ROWS)
@@ -235,7 +235,7 @@ def add_trace(digest: RankDigest, trace: Trace, agent: AgentRecord | None = None
     digest.kept_bytes = operators.top_keepers(tree, host_steps, MAX_HOLDERS)
     modules = Modules(events)
     digest.modules = modules.rows(host_phases, host_steps)
-    digest.flops = flops_rows(tree, host_steps, MAX_TABLE_ROWS)
+    digest.work = work_of(tree, work, host_steps, modules)
     if trace.metadata.with_modules and agent and not modules.has_layers:
         digest.warnings.append(_NO_MODULES)
     _keep_detail(digest, steps, host, comms)
@@ -258,6 +258,12 @@ def _note_defects(digest: RankDigest, events: Events, *, uses_gpu: bool) -> None
             "The trace has no usable kernels, so it was left out of the verdict. CUPTI may have "
             "failed to start, or another trace stopped before this one was saved."
         )
+
+
+def _optimizer(events: Events) -> dict[str, str]:
+    if not len(updates := events.tagged(Tag.OPTIMIZER_STEP)):
+        return {}
+    return {"optimizer": events.name(updates[-1]).partition("#")[2].removesuffix(".step")[:100]}
 
 
 def _python_in_operators(events: Events, parts: Timeline) -> Spans:
@@ -296,7 +302,6 @@ def _add_device_evidence(
 ) -> None:
     events = tree.events
     copies, allocations = events.bus_copies, events.allocator_calls
-    fp32 = events.with_name(events.compute, FP32_MATRIX)
     syncs = waits.rows[is_any(waits.why, Wait.SYNCHRONIZATION)]
     syncs = syncs[stepping.step_at(steps, events.start[syncs]) >= 0]
     duration_ns = events.trace.duration_ns
@@ -304,7 +309,6 @@ def _add_device_evidence(
         "synchronization": (syncs, device.idle_after_ns(events, events.end[syncs])),
         "allocator": (allocations, duration_ns[allocations]),
         "memory_copy": (events.launch[copies], duration_ns[copies]),
-        "precision": (events.launch[fp32], duration_ns[fp32]),
     }
     digest.holders_ns = {
         cause: operators.top_holders(tree, calls, time_ns, MAX_HOLDERS)

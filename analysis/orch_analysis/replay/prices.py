@@ -39,7 +39,7 @@ class Prices:
         self._replay = Replay(ledger, replayed_ranks(ledger, uneven, rest))
         self.is_exact = self._replay.is_exact
         self._known: dict[frozenset[Cells], float] = {}
-        self._core_share = ratio(rest.core, rest.time)
+        self._core_share, self._healthy = ratio(rest.core, rest.time), rest.own
         host = only(rest.own, HOST_PARTS) * (1 - self._core_share)
         computing = host * ledger.computing[:, None, None]
         most = ledger.calls * _MOST_MS_AN_EVENT + computing * limits.CPU_TOLERANCE
@@ -79,7 +79,9 @@ class Prices:
 
     def _replayed_ms(self, fix: Fix, shrink: float) -> float:
         fix += self._rare
-        profiling = (self._ledger.own - fix.removed).clip(min=0) * self._core_share + self._traced
+        left = (self._ledger.own - fix.removed).clip(min=0)
+        called = ratio((self._healthy - fix.uncalled).clip(min=0), self._healthy)
+        profiling = left * self._core_share + self._traced * called
         step_ms = self._replay.step_ms(fix + Fix(shrink * profiling), quiet=shrink)
         return step_ms * self._scale + self._unexplained_ms
 

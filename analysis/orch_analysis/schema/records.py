@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from orch_analysis.schema.stacks import Role
+from orch_analysis.schema.stacks import Frame, Role
 
 SCHEMA_VERSION = 1
 
@@ -127,6 +127,14 @@ class BusyThread(Struct):
     cpu_cores: float
 
 
+class DynamoNote(Struct, kw_only=True):
+    """A place at which torch.compile broke its graph, or gave up, by its own record."""
+
+    kind: Literal["break", "limit"]
+    frame: Frame
+    reason: str
+
+
 class AgentRecord(Struct, kw_only=True):
     """What the agent in a rank knows about a session."""
 
@@ -152,6 +160,7 @@ class AgentRecord(Struct, kw_only=True):
     setup: dict[str, str] = {}
     """Versions, and a fixed list of settings."""
     threads: list[BusyThread] = []
+    dynamo: list[DynamoNote] = []
 
     @property
     def reached_a_limit(self) -> bool:

@@ -233,19 +233,36 @@ class OperatorFlops(Struct, kw_only=True):
     name: str
     ms: float
     per_step: int | None
-    """None if torch has no count for it."""
+    """None if it has no count."""
     per_second: int | None
     peak_pct: float | None
 
 
+class RooflinePoint(Struct, kw_only=True):
+    name: str
+    """An operator with its shapes."""
+    ms: float
+    per_byte: float
+    per_second: int
+
+
+class Roofline(Struct, kw_only=True):
+    """A GPU's two peaks, and one rank's costliest operations beneath them."""
+
+    per_second: int
+    bytes_per_second: int
+    points: list[RooflinePoint]
+
+
 class Flops(Struct, kw_only=True):
-    """The floating-point operations that torch can count, on the mean rank."""
+    """The floating-point operations of products, convolutions and attention, on the mean rank."""
 
     per_step: int
     per_second: int
     peak_pct: float | None
-    """The share of the GPU's peak, if its model and the precision are known."""
+    """The MFU: the share of the GPU's peak, if its model and the precision are known."""
     operators: list[OperatorFlops]
+    roofline: Roofline | None = None
 
 
 class Summary(Struct, kw_only=True):
@@ -253,6 +270,10 @@ class Summary(Struct, kw_only=True):
     session: SessionInfo | None = None
     findings: list[Finding] = []
     """The largest saving first; empty when nothing is wrong."""
+    opportunities: list[Finding] = []
+    """Work that keeps the GPU busy and could be done with less, the largest saving first."""
+    best_step_ms: float | None = None
+    """The step once every finding and opportunity is fixed."""
     warnings: list[str] = []
     world_size: int | None = None
     step_ms: float | None = None

@@ -61,7 +61,7 @@ class Account:
         finding = finding_of(loss, cost_ms / (self.step_ms or 1), self._subject)
         is_of_steps = not (window and cells) or window.ledger.has_steps
         finding.cost_ms = round(cost_ms, 2) if is_of_steps or not self._is_sampled else None
-        if (saving_ms := self._saving_ms(loss)) is not None:
+        if (saving_ms := self.saving_ms(loss)) is not None:
             finding.predicted_step_ms = round(self.step_ms - saving_ms, 2)
             finding.predicted_range_ms = self._range_ms(loss, saving_ms)
             if saving_ms < cost_ms * (1 - _SAVING_ERROR):
@@ -100,7 +100,7 @@ class Account:
         self.losses = [loss for loss in self.losses if loss not in rises or not _date(window, loss)]
         self.losses += window.losses
 
-    def _saving_ms(self, loss: Loss) -> float | None:
+    def saving_ms(self, loss: Loss) -> float | None:
         """Return what its fix alone would save, or None if it is over or that cannot be known."""
         window, cells = self.window, loss.cells
         if window is None or cells is None:

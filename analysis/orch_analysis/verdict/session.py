@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from orch_analysis.align.ranks import AlignedRanks
 from orch_analysis.causes.registry import CAUSES
+from orch_analysis.history.memory import Seen
 from orch_analysis.history.past import Past
 from orch_analysis.history.run import Histories, RunHistory
 from orch_analysis.ledger import limits
@@ -25,6 +26,7 @@ class Verdict(Struct, kw_only=True):
     unprofiled_step_ms: float | None = None
     accounting: list[Share] = []
     checked: Checked | None = None
+    account: Account | None = None
 
 
 def past_of(job: AlignedRanks) -> Past | None:
@@ -37,8 +39,12 @@ def past_of(job: AlignedRanks) -> Past | None:
     run = RunHistory(histories, {rank: d.node for rank, d in digests.items()}, job.world_size)
     traced = (d.steps for d in digests.values() if d.steps and d.has("device"))
     steps_ms = [float((steps.end_ns - steps.start_ns).mean()) / 1e6 for steps in traced]
-    kept_bytes = {rank: digest.kept_bytes for rank, digest in digests.items()}
-    return Past(run, kept_bytes, max(steps_ms, default=float("inf")))
+    gpus = (gpu for node in job.nodes.values() for gpu in node.gpus)
+    free_bytes = {
+        r: s.min for gpu in gpus if (s := gpu.metrics.get("memory_free_bytes")) for r in gpu.ranks
+    }
+    seen = {rank: Seen(d.kept_bytes, free_bytes.get(rank)) for rank, d in digests.items()}
+    return Past(run, seen, max(steps_ms, default=float("inf")))
 
 
 def diagnose(job: AlignedRanks, past: Past | None = None) -> Verdict:
@@ -46,6 +52,7 @@ def diagnose(job: AlignedRanks, past: Past | None = None) -> Verdict:
     findings, shares_ms = account.findings(), account.shares_ms()
     return Verdict(
         findings=findings,
+        account=account,
         unprofiled_step_ms=round(account.step_ms, 2) if account.pace else None,
         accounting=[Share(name=name, ms=round(ms, 2)) for name, ms in shares_ms.items()],
         checked=_checked(account.window.ledger)

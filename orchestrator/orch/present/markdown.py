@@ -24,6 +24,9 @@ def _blocks(summary: Summary) -> Iterator[str]:
     yield from (_finding(finding, summary) for finding in summary.findings)
     if not summary.findings:
         yield f"### {_prose(verdict.no_finding(summary))}"
+    if summary.opportunities:
+        yield _text(verdict.plan(summary))
+    yield from (_finding(one, summary) for one in summary.opportunities)
     yield _text(verdict.coverage(summary))
     yield from map(_text, [*verdict.checks(summary), verdict.accounting(summary) or ""])
     for stack in verdict.stacks(summary):

@@ -46,6 +46,7 @@ def render_report(
         gaps=_gaps(summary, manifest),
         data={
             "accounting": summary.accounting,
+            "roofline": summary.flops and summary.flops.roofline,
             "run": run_charts(summary.history),
             "steps": step_map(summary),
             "flames": figures.flames,

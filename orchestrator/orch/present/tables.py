@@ -180,8 +180,9 @@ def flops(summary: Summary, rows: int | None) -> Table:
         Column(name, lambda row: rate(row.per_second)),
         Column("% of peak", lambda row: row.peak_pct),
     ]
-    peak = "" if found.peak_pct is None else f" and {number(found.peak_pct)}% of the GPU's peak"
-    title = f"Arithmetic, at least {number(found.per_second / unit)} {name} a rank{peak}"
+    peak = "" if found.peak_pct is None else f", an MFU of {number(found.peak_pct)}%"
+    rate_text = f"{number(found.per_second / unit)} {name} a rank{peak}"
+    title = f"Arithmetic: {rate_text}" if peak else f"Arithmetic: at least {rate_text}"
     return make_table(title, found.operators[:rows], columns)
 
 

@@ -15,7 +15,7 @@ from orch.present import verdict
 from orch.present.tables import Column, Table, brief_tables, make_table, modules, tables
 from orch_analysis.schema.findings import Finding
 from orch_analysis.schema.summary import Summary
-from orch_analysis.wording import NOT_MEASURED, counted, printable
+from orch_analysis.wording import NOT_MEASURED, counted, number, printable
 
 if TYPE_CHECKING:
     from orch_analysis.schema.exports import Leaf, StackReport
@@ -137,7 +137,9 @@ def print_summary(
     print_findings(terminal, summary, in_full=_MAX_FINDINGS if verbose else 1)
     if not summary.findings:
         terminal.paragraph(verdict.no_finding(summary), "bold")
-    for sentence in filter(None, [verdict.coverage(summary), *verdict.checks(summary)]):
+    _plan(terminal, summary, verbose)
+    checks = verdict.checks(summary) if verbose or not summary.opportunities else []
+    for sentence in filter(None, [verdict.coverage(summary), *checks]):
         terminal.paragraph(sentence)
     most, rest = (_MAX_NOTES, "--json") if verbose else (_BRIEF_NOTES, "--verbose")
     print_notes(terminal, "Incomplete", verdict.incomplete(summary), "red", most, rest)
@@ -160,6 +162,20 @@ def print_summary(
     _where_the_rest_is(terminal, summary, len(every) - len(shown))
 
 
+def _plan(terminal: Terminal, summary: Summary, verbose: bool) -> None:
+    """Print each opportunity with the step that would follow. Beside a finding, that is all."""
+    if not summary.opportunities:
+        return
+    terminal.paragraph(verdict.plan(summary), "bold")
+    for index, one in enumerate(summary.opportunities):
+        terminal.paragraph(one.title, "yellow", f"{number(one.predicted_step_ms):>6} ms  ")
+        is_first = not (index or summary.findings)
+        details = [one.location, *one.evidence] if verbose or is_first else []
+        for text in filter(None, [*details, one.advice * (verbose or not summary.findings)]):
+            terminal.paragraph(text, lead=" " * 11)
+    terminal.blank()
+
+
 def _where_the_rest_is(terminal: Terminal, summary: Summary, hidden: int) -> None:
     session, more = summary.session, f"--verbose adds {counted(hidden, 'table')}."
     if session or hidden:
@@ -173,7 +189,7 @@ def _where_the_rest_is(terminal: Terminal, summary: Summary, hidden: int) -> Non
 
 
 def print_findings(terminal: Terminal, summary: Summary, in_full: int = _MAX_FINDINGS) -> None:
-    """Print the costliest findings. After `in_full` of them, each gets only its line and cost."""
+    """Print the first findings. After `in_full` of them, each gets only its line and cost."""
     findings = summary.findings[:_MAX_FINDINGS]
     for index, finding in enumerate(findings, 1):
         terminal.paragraph(verdict.title(finding), "bold red", f"{index}. " * (len(findings) > 1))

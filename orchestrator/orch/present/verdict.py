@@ -91,6 +91,14 @@ def cost(finding: Finding, summary: Summary) -> str | None:
     return f"{cost} ({low} to {high}), down from {number(now_ms)}."
 
 
+def plan(summary: Summary) -> str:
+    """Return the heading of the opportunities, with the step that all fixes would leave."""
+    now, best_ms = number(summary.unprofiled_step_ms or summary.step_ms), summary.best_step_ms
+    is_several = len(summary.findings) + len(summary.opportunities) > 1
+    together = f", and {number(best_ms)} ms with all" * bool(is_several and best_ms)
+    return f"The step of {now} ms would take about this with each fix{together}:"
+
+
 def accounting(summary: Summary) -> str | None:
     parts = shares(summary.accounting)
     whole = number(sum(share.ms for share in summary.accounting))
@@ -166,6 +174,8 @@ def no_finding(summary: Summary) -> str:
     shares_ms = {share.name: share.ms for share in summary.accounting if share.name != "profiling"}
     if (share := shares_ms.get("unexplained", 0) / (sum(shares_ms.values()) or 1)) >= _MUCH:
         return f"No cause was found, but {share:.0%} of a step is unexplained."
+    if summary.opportunities:
+        return "No time is lost, but the GPU does more work than it needs to."
     return "Nothing stands out."
 
 
@@ -185,6 +195,8 @@ def coverage(summary: Summary) -> str:
         parts[-1] += f" while profiled and {number(summary.unprofiled_step_ms)} ms otherwise"
     if summary.gpu_busy_pct is not None:
         parts.append(f"GPU {summary.gpu_busy_pct:.0f}% busy")
+    if summary.flops and summary.flops.peak_pct is not None:
+        parts.append(f"MFU {number(summary.flops.peak_pct)}%")
     return f"{', '.join(parts)}." if parts else ""
 
 

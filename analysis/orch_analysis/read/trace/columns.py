@@ -31,6 +31,7 @@ from orch_analysis.read.trace.model import (
     ABSENT,
     GPU_WORK,
     STEP_PREFIX,
+    Arguments,
     CommArgs,
     Inputs,
     Kind,
@@ -70,6 +71,7 @@ _KINDS = {
 }
 _OTHER_DEVICE = re.compile(r"(?:mtia|hpu|glow|privateuse1)_", re.IGNORECASE)
 _NUMBERED = re.compile(r"(?:stream |thread )?(-?\d{1,20})(?: \(.*\))?")
+_CONVOLUTIONS = frozenset({"aten::convolution", "aten::convolution_backward"})
 _MAX_GROUP_SIZE = 1 << 20
 
 
@@ -149,6 +151,7 @@ class TraceBuilder:
         self._blocks = Column("f")
         self._comms: dict[int, CommArgs] = {}
         self._flops: dict[int, float] = {}
+        self._arguments: dict[int, Arguments] = {}
         self._memory_time = Times()
         self._memory = {name: Column("q") for name in _MEMORY_FIELDS}
 
@@ -159,6 +162,9 @@ class TraceBuilder:
         self._start.extend(slices)
         self._duration_us.extend([e.dur for e in slices])
         self._add_args([e.args for e in slices])
+        for row in [row for row, e in enumerate(slices) if e.name in _CONVOLUTIONS]:
+            args = slices[row].args
+            self._arguments[self._rows + row] = Arguments(bytes(args.strides), bytes(args.values))
         self._rows += len(slices)
         if allocations := [e for e in others if e.name == "[memory]"]:
             self._add_memory(allocations)
@@ -228,6 +234,7 @@ class TraceBuilder:
             input_table=list(inputs),
             comms=_renumbered(self._comms, dropped),
             flops=_renumbered(self._flops, dropped),
+            arguments=_renumbered(self._arguments, dropped),
             memory=MemoryEvents(
                 time_ns=self._memory_time.take_ns() + metadata.base_time_ns,
                 **{name: column.take() for name, column in self._memory.items()},

@@ -34,6 +34,8 @@ class Args(Struct, frozen=True, gc=False):
     old_external_id: Int64 = field(default=ABSENT, name="external id")
     dims: Raw = field(default=NO_JSON, name="Input Dims")
     types: Raw = field(default=NO_JSON, name="Input type")
+    strides: Raw = field(default=NO_JSON, name="Input Strides")
+    values: Raw = field(default=NO_JSON, name="Concrete Inputs")
     flops: float = 0.0
     grid: tuple[int, ...] = ()
 

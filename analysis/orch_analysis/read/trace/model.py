@@ -64,6 +64,13 @@ class Inputs(Struct, frozen=True):
     types: str
 
 
+class Arguments(Struct, frozen=True):
+    """An operator's `Input Strides` and `Concrete Inputs`, each as JSON text."""
+
+    strides: bytes
+    values: bytes
+
+
 class MemoryEvents(Struct, kw_only=True):
     """One row per allocation or release."""
 
@@ -126,6 +133,8 @@ class Trace(Struct, kw_only=True):
     comms: dict[int, CommArgs]
     """Collective arguments by row, for the few rows that have them. `flops` is keyed alike."""
     flops: dict[int, float]
+    arguments: dict[int, Arguments]
+    """By row, for convolutions, whose cost their shapes alone do not give."""
     memory: MemoryEvents
     metadata: Metadata
     warnings: list[str]

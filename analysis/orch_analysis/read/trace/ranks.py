@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import PurePath
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -21,6 +22,8 @@ _RANK = re.compile(
     r"(?<!local)(?<!local[-_ ])(?<!node[-_ ])(?:(?<![a-z])|(?<=global))rank" + _NUMBER, re.I
 )
 _WORKER = re.compile(r"(?<![a-z])worker_?(\d{1,7})(?![\da-z])", re.I)
+
+T = TypeVar("T")
 
 _COLUMNS = (
     *("kind", "name", "track", "start_ns", "duration_ns", "correlation", "external_id"),
@@ -116,11 +119,16 @@ def _processes_with(trace: Trace, chosen: Mask) -> set[int | str]:
 def _part(trace: Trace, rows: NDArray[np.intp], rank: int, world_size: int) -> Trace:
     position = np.full(len(trace), ABSENT)
     position[rows] = np.arange(len(rows))
+
+    def moved(by_row: dict[int, T]) -> dict[int, T]:
+        return {int(position[row]): one for row, one in by_row.items() if position[row] != ABSENT}
+
     return replace(
         trace,
         **{column: getattr(trace, column)[rows] for column in _COLUMNS},
-        comms={int(position[r]): args for r, args in trace.comms.items() if position[r] != ABSENT},
-        flops={int(position[r]): n for r, n in trace.flops.items() if position[r] != ABSENT},
+        comms=moved(trace.comms),
+        flops=moved(trace.flops),
+        arguments=moved(trace.arguments),
         # Memory events do not say whose they are.
         memory=replace(
             trace.memory,

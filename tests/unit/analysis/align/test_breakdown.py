@@ -84,7 +84,7 @@ def test_flops_count_each_product_once_and_name_what_has_no_count():
         ("aten::attention", 2.6, None, None),
         ("aten::mm", 0.4, 1e14, 10.1),
     ]
-    assert flops.peak_pct == 0.4
+    assert flops.peak_pct is None
 
 
 @pytest.mark.parametrize(

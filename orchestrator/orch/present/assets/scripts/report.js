@@ -18,6 +18,7 @@ function leadToFrames(reveal) {
 }
 
 byId("accounting")?.append(accountingBar("A mean step, with the profiler on", data.accounting));
+if (byId("roofline")) showRoofline(byId("roofline"), data.roofline);
 if (byId("run-charts")) showRun(byId("run-charts"), data.run);
 if (byId("step-map")) showSteps(byId("step-map"), data.steps);
 if (byId("stage-map")) showStages(byId("stage-map"), data.steps);
