@@ -11,6 +11,7 @@ from orch_analysis.opportunities.stages import Stages
 from orch_analysis.schema.findings import Finding
 from orch_analysis.verdict.account import Account
 from orch_analysis.verdict.window import Window
+from orch_analysis.wording import number
 
 LEAST_SHARE = 0.05
 """The least share of a step that an opportunity must save, alone or after the others."""
@@ -39,17 +40,15 @@ def plan_of(account: Account, findings: Sequence[Finding]) -> Plan:
         offered = tuple(one for one in offered if one is not TF32)
     found: list[Finding] = []
     for opportunity in offered:
-        alone, later = now.after(opportunity.propose), done.after(opportunity.propose) or done
-        if alone is None and later is done:
+        if (alone := now.after(opportunity.propose)) is None:
             continue
-        saving_ms = window.saving_ms(alone.cells_since(now)) if alone else 0
+        cells, later = alone.cells_since(now), done.after(opportunity.propose) or done
+        saving_ms = window.saving_ms(cells)
         was_ms, is_ms = (
             account.step_ms - window.saving_ms(s.cells_since(now)) for s in (done, later)
         )
         if saving_ms >= LEAST_SHARE * account.step_ms or was_ms - is_ms >= LEAST_SHARE * was_ms:
-            shown = alone or later
-            cells = shown.cells_since(now if alone else done)
-            found.append(_finding(account, opportunity, shown, cells, saving_ms, was_ms - is_ms))
+            found.append(_finding(account, opportunity, alone, cells, saving_ms, was_ms - is_ms))
             done = later
     found.sort(key=lambda one: (one.predicted_step_ms or 0, -(one.cost_ms or 0)))
     is_priced = all(one.predicted_step_ms or one.since_step or not one.cost_ms for one in findings)
@@ -87,6 +86,8 @@ def _finding(
     evidence = [*proposal.evidence]
     if not any(described(operation) in sentence for sentence in evidence):
         evidence.append(f"The largest gain is in {described(operation)}.")
+    if saving_ms < LEAST_SHARE * step_ms:
+        evidence.append(f"Once the other fixes are made, it saves {number(later_ms)} ms.")
     return Finding(
         cause=opportunity.cause,
         cost_ms=round(max(saving_ms, later_ms), 2),

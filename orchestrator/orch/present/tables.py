@@ -129,7 +129,8 @@ def tables(summary: Summary) -> list[Table]:
 
 def brief_tables(summary: Summary) -> list[Table]:
     """Return the tables that were asked for, and the best one if there is no other answer."""
-    made = [flops(summary, _MAX_ROWS)]
+    # On a GPU the arithmetic is counted unasked, and the MFU stands for it.
+    made = [flops(summary, _MAX_ROWS)] if summary.gpu_busy_pct is None else []
     if not (summary.findings or summary.accounting or summary.stack_groups):
         untraced = [
             functions(summary, "rank", _MAX_ROWS),
@@ -180,7 +181,7 @@ def flops(summary: Summary, rows: int | None) -> Table:
         Column(name, lambda row: rate(row.per_second)),
         Column("% of peak", lambda row: row.peak_pct),
     ]
-    peak = "" if found.peak_pct is None else f", an MFU of {number(found.peak_pct)}%"
+    peak = "" if found.peak_pct is None else f", an MFU of {found.peak_pct:.1f}%"
     rate_text = f"{number(found.per_second / unit)} {name} a rank{peak}"
     title = f"Arithmetic: {rate_text}" if peak else f"Arithmetic: at least {rate_text}"
     return make_table(title, found.operators[:rows], columns)

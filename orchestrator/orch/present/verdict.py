@@ -196,7 +196,7 @@ def coverage(summary: Summary) -> str:
     if summary.gpu_busy_pct is not None:
         parts.append(f"GPU {summary.gpu_busy_pct:.0f}% busy")
     if summary.flops and summary.flops.peak_pct is not None:
-        parts.append(f"MFU {number(summary.flops.peak_pct)}%")
+        parts.append(f"MFU {summary.flops.peak_pct:.1f}%")
     return f"{', '.join(parts)}." if parts else ""
 
 

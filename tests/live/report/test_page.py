@@ -30,6 +30,7 @@ from tests.support.synthetic import SyntheticJob
 from tests.support.synthetic_gloo import digests, pipeline
 
 DLRM = Path(__file__).parents[4] / "shared" / "data" / "traces" / "dlrm-8rank-v100"
+TF32 = Path(__file__).parents[2] / "recordings" / "mlp-tf32" / "session"
 HOSTILE = "</script><b>"
 
 
@@ -74,6 +75,16 @@ def test_real_traces_give_a_report_whose_tables_sort(browser, tmp_path):
         collectives = page.locator(".table", has_text="Collectives")
         collectives.get_by_role("button", name="size").click()
         assert column(collectives, "size") == ["828 kB", "12.9 kB"]
+
+
+def test_a_busy_gpu_has_its_plan_on_the_first_screen_and_a_roofline(browser, tmp_path):
+    path = tmp_path / "plan.html"
+    orch("analyze", TF32, "--report", path)
+    summary = sdk.analyze(TF32)
+    with offline_page(browser, path.as_uri()) as page:
+        for text in "% busy", "MFU", summary.opportunities[0].title:
+            expect(page.locator("#verdict").get_by_text(text).first).to_be_in_viewport()
+        expect(page.locator(".roofline circle")).to_have_count(len(summary.flops.roofline.points))
 
 
 @pytest.mark.slow

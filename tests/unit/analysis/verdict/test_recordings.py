@@ -27,3 +27,11 @@ def test_a_host_that_queues_many_steps_and_then_waits_is_healthy(name):
     assert summary.findings == []
     assert summary.unprofiled_step_ms == pytest.approx(measured_ms, rel=0.03)
     assert summary.history.lost_pct < 1
+
+
+def test_tf32_is_an_opportunity_with_the_price_that_its_fix_had():
+    summary = orch.analyze(RECORDINGS / "mlp-tf32" / "session")
+
+    first = summary.opportunities[0]
+    assert (summary.findings, first.cause) == ([], "precision")
+    assert summary.unprofiled_step_ms - first.predicted_step_ms == pytest.approx(37 - 17, rel=0.3)
