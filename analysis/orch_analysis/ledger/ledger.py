@@ -218,7 +218,10 @@ def _core_wait_by_part(time: Floats, cpu: Floats, core_wait: Floats) -> Floats:
     """
     work = only(time, HOST_PARTS)
     if total(time, DEVICE_PARTS).any():
-        return share_out(work.sum(axis=2) * np.nan_to_num(ratio(core_wait, cpu + core_wait)), work)
+        # The thread may have slept through much of that time, and waits for no core while it does.
+        idle = work.sum(axis=2)
+        share = ratio(core_wait, np.maximum(cpu + core_wait, idle))
+        return share_out(idle * np.nan_to_num(share), work)
     amount = np.nan_to_num(np.minimum(core_wait, work.sum(axis=2) - cpu))
     overruns = share_out(amount, work - work.min(axis=1, keepdims=True))
     return overruns + share_out(amount - overruns.sum(axis=2), work - overruns)

@@ -41,7 +41,8 @@ def compiling_of(tree: CallTree, calls: Ints, phases: Timeline) -> tuple[Ints, I
     state[events.with_backward(broken).covers(times)] = STATES.index("broken")
     # Code that looks for its graph and finds none runs eagerly, up to whatever is marked next.
     begins = np.append(events.start[graphs], NEVER)
-    operators = in_order(events.start[np.setdiff1d(events.operators, lookups)], NEVER)
+    others = events.operators[~np.isin(events.operators, lookups, kind="table")]
+    operators = in_order(events.start[others], NEVER)
     after = events.end[lookups]
     missed = after[operators[operators.searchsorted(after)] < begins[begins.searchsorted(after)]]
     ends = in_order(

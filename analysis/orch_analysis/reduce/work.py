@@ -53,7 +53,8 @@ def work_of(tree: CallTree, phases: Timeline, steps: Steps, modules: Modules) ->
         flops[at] = trace.flops.get(int(calls[at]), 0)
     # A parameter's gradient is stored by autograd itself, outside any compiled graph.
     sorts[calls[events.gradient_hooks.covers(events.start[calls])]] = _SORTS.index("other")
-    *fused, crosses = _fused(sorts[calls], phase, graph, [costs[at] for at in which], time_ns)
+    tensors = np.array([(cost.elements, *cost.widths) for cost in costs], float)
+    *fused, crosses = _fused(sorts[calls], phase, graph, tensors[which], time_ns)
     state[(state == STATES.index("broken")) & ~crosses] = STATES.index("compiled")
     by_kernel = (fp32_ns > 0) + 2 * (tf32_ns > fp32_ns)
     keys = np.stack([which, phase, state, is_recomputed(tree, calls, phases), by_kernel.clip(0, 2)])
@@ -122,14 +123,14 @@ def _costs(events: Events, calls: Ints) -> tuple[list[Cost], Ints]:
 
 
 def _fused(
-    sorts: Ints, phase: Ints, graph: Ints, costs: list[Cost], time_ns: Floats
+    sorts: Ints, phase: Ints, graph: Ints, tensors: Floats, time_ns: Floats
 ) -> tuple[Floats, Floats, Floats, Mask]:
     """Return each call's share of the bytes, time and launch of the kernel that could hold it.
 
     That kernel has all the pointwise work of one size between two other operators. The last column
     says whether that work is now in several compiled graphs.
     """
-    elements, narrow, wide = np.array([(cost.elements, *cost.widths) for cost in costs], float).T
+    elements, narrow, wide = tensors.T
     is_fusable = np.isin(sorts, _FUSABLE)
     run = (changes(1 * is_fusable) | changes(phase) | ~is_fusable).cumsum()
     # Calls with no shapes may be on unrelated tensors, so only a few in a row count as one size.

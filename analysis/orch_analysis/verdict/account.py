@@ -92,6 +92,10 @@ class Account:
             if self.pace and _is_loaders_pace(ledger, loss):
                 self.losses.remove(loss)
                 self.pace = self.pace._replace(ms=self.pace.ms + loss.size_ms)
+        for loss in list(self.losses):
+            if self.pace and _is_over(ledger, loss, self.pace):
+                self.losses.remove(loss)
+                self.pace = self.pace._replace(ms=self.pace.ms - loss.size_ms)
         recurring = sorted(
             self._recurring(), key=lambda loss: -loss.size_ms * (loss.every_steps or 1)
         )
@@ -185,6 +189,15 @@ def _is_loaders_pace(ledger: Ledger, loss: Loss) -> bool:
     """Return whether what recurs is only the turns of loader workers that cannot keep up."""
     is_saturated = ledger.has_saturated_loader[np.isin(ledger.ranks, loss.ranks)].any()
     return loss.activity == "data_loading" and bool(is_saturated)
+
+
+def _is_over(ledger: Ledger, loss: Loss, pace: Pace) -> bool:
+    """Return whether a rise has ended: even traced, the window's steps are nearer the old pace."""
+    if loss.pattern != "since" or not ledger.has_steps or ledger.sampling_error_ms:
+        return False
+    by_chance_ms = limits.FREAK * pace.scatter_ms / sqrt(len(ledger.steps))
+    quicker_ms = pace.ms - ledger.step_ms
+    return loss.size_ms < pace.ms and quicker_ms > max(loss.size_ms / 2, by_chance_ms)
 
 
 def _date(window: Window, rise: Loss) -> bool:

@@ -1,5 +1,6 @@
 """Registers the commands, and turns errors into a message and an exit status."""
 
+import atexit
 import contextlib
 import gc
 import json
@@ -81,8 +82,10 @@ def build_app(first_word: str | None = None) -> typer.Typer:
 
 
 def main() -> None:
-    # Imports make lasting objects, through which the collector would go again and again.
+    # Imports make lasting objects, through which the collector would go again and again, and
+    # once more at exit.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     # httpx goes without its own command line if this fails to import, and that loads three others.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]
     try:

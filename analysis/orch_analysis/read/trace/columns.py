@@ -10,6 +10,7 @@ from array import array
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import islice
 from math import prod
 from typing import Any, Generic, TypeVar
 
@@ -141,7 +142,7 @@ class TraceBuilder:
     def __init__(self, notes: Notes) -> None:
         self._notes = notes
         self._slicer: Slicer[ParsedEvent] = Slicer(notes, ignored_phases="sf")
-        self._rows = 0
+        self._rows, self._has_convolutions = 0, False
         self._sites: Numbering[tuple[str, str, int | str, int | str]] = Numbering()
         self._shapes: Numbering[tuple[bytes, bytes]] = Numbering()
         self._site, self._inputs = Column("i"), Column("i")
@@ -157,14 +158,19 @@ class TraceBuilder:
 
     def add(self, events: list[ParsedEvent]) -> None:
         slices, others = self._slicer.split(events)
-        sites = self._sites
+        sites, known = self._sites, len(self._sites)
         self._site.extend([sites[e.cat, e.name, e.pid, e.tid] for e in slices])
+        new = islice(reversed(sites), len(sites) - known)
+        self._has_convolutions |= any(name in _CONVOLUTIONS for _, name, _, _ in new)
         self._start.extend(slices)
         self._duration_us.extend([e.dur for e in slices])
         self._add_args([e.args for e in slices])
-        for row in [row for row, e in enumerate(slices) if e.name in _CONVOLUTIONS]:
-            args = slices[row].args
-            self._arguments[self._rows + row] = Arguments(bytes(args.strides), bytes(args.values))
+        if self._has_convolutions:
+            self._arguments |= {
+                row: Arguments(bytes(e.args.strides), bytes(e.args.values))
+                for row, e in enumerate(slices, self._rows)
+                if e.name in _CONVOLUTIONS
+            }
         self._rows += len(slices)
         if allocations := [e for e in others if e.name == "[memory]"]:
             self._add_memory(allocations)

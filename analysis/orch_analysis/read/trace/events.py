@@ -181,7 +181,8 @@ def _members(value: Raw) -> dict[str, Raw] | None:
 
 def _restore_nanoseconds(events: list[E], text: bytes) -> None:
     """Decode the timestamps again, since a float cannot hold Unix time in nanoseconds."""
-    if all(map(float.is_integer, [event.ts for event in events])):
+    # A writer that keeps nanoseconds gives nearly every event some.
+    if all(event.ts.is_integer() for event in events[:: len(events) // 32 + 1]):
         return
     with suppress(msgspec.ValidationError, ArithmeticError, ValueError):
         for event, exact in zip(

@@ -90,3 +90,10 @@ def test_a_rise_on_top_of_an_older_loss_has_its_own_line_and_cost(summary_of, ol
     assert (rise.since_step, rise.cost_ms) == (approx(300, abs=10), approx(40, rel=0.1))
     assert rise.location == "train.py:5 in decode"
     assert shares(summary)["data_loading"] == approx(older.cost_ms + rise.cost_ms, abs=0.05)
+
+
+def test_a_slowdown_that_ended_just_before_the_window_is_no_finding(summary_of):
+    summary = summary_of(extra=sim.between(300, 999, sim.SLOW_LAYER, 40))
+
+    assert summary.findings == []
+    assert summary.unprofiled_step_ms == approx(summary.step_ms, rel=0.05)
