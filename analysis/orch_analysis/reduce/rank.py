@@ -273,11 +273,14 @@ def _python_in_operators(events: Events, parts: Timeline) -> Spans:
 
 def _calls(events: Events, work: Timeline, steps: Steps) -> Ints:
     """Return how many events the threads that train began, by step and phase."""
-    rows = np.append(events.host, events.runtime)
-    start = events.start[rows[events.launching_tracks[events.trace.track[rows]]]]
-    step = stepping.step_at(steps, start)
-    cells = (step * len(Part) + label_at(work, start))[step >= 0]
-    return np.bincount(cells, minlength=len(steps.numbers) * len(Part)).reshape(-1, len(Part))
+    counts = np.zeros(len(steps.numbers) * len(Part), dtype=np.int64)
+    # In pieces, since this would otherwise set a large trace's peak of memory.
+    for rows in (*np.array_split(events.host, 4), events.runtime):
+        start = events.start[rows[events.launching_tracks[events.trace.track[rows]]]]
+        step = stepping.step_at(steps, start)
+        cells = (step * len(Part) + label_at(work, start))[step >= 0]
+        counts += np.bincount(cells, minlength=len(counts))
+    return counts.reshape(-1, len(Part))
 
 
 def _labelled(tree: operators.CallTree, waits: device.HostWaits, loops: Spans) -> dict[str, Spans]:

@@ -39,7 +39,7 @@ def work_of(tree: CallTree, phases: Timeline, steps: Steps, modules: Modules) ->
     events, trace = tree.events, tree.events.trace
     if not (len(events.compute) or trace.input_table or trace.flops):
         return []
-    sorts = np.array([_SORTS.index(sort_of(name)) for name in trace.names])[trace.name]
+    sorts = np.array([_SORTS.index(sort_of(name)) for name in trace.names], np.int8)[trace.name]
     calls, sums = _timed_calls(tree, np.isin(sorts, _COUNTED), steps)
     if not len(calls):
         return []
@@ -54,7 +54,7 @@ def work_of(tree: CallTree, phases: Timeline, steps: Steps, modules: Modules) ->
     # A parameter's gradient is stored by autograd itself, outside any compiled graph.
     sorts[calls[events.gradient_hooks.covers(events.start[calls])]] = _SORTS.index("other")
     tensors = np.array([(cost.elements, *cost.widths) for cost in costs], float)
-    *fused, crosses = _fused(sorts[calls], phase, graph, tensors[which], time_ns)
+    *fused, crosses = _fused(sorts[calls].astype(int), phase, graph, tensors[which], time_ns)
     state[(state == STATES.index("broken")) & ~crosses] = STATES.index("compiled")
     by_kernel = (fp32_ns > 0) + 2 * (tf32_ns > fp32_ns)
     keys = np.stack([which, phase, state, is_recomputed(tree, calls, phases), by_kernel.clip(0, 2)])
@@ -100,11 +100,11 @@ def _timed_calls(tree: CallTree, is_counted: Mask, steps: Steps) -> tuple[Ints, 
         above[open_rows] = np.where(is_found, ABSENT, tree.parent[above[open_rows]])
     kept = (owners != ABSENT) & (step_at(steps, events.start[owners]) >= 0)
     calls, at = np.unique(owners[kept], return_inverse=True)
-    columns = time_ns, np.ones(len(time_ns)), *by_name
+    columns = time_ns, kept, *by_name
     sums = np.array([np.bincount(at, column[kept], len(calls)) for column in columns])
     is_outer = is_counted[calls] & np.isin(calls, tree.parent[calls[is_counted[calls]]])
     order = rows_where(~is_outer)[events.start[calls[~is_outer]].argsort(kind="stable")]
-    return calls[order], sums[:, order].astype(float)
+    return calls[order], sums[:, order].astype(float, copy=False)
 
 
 def _costs(events: Events, calls: Ints) -> tuple[list[Cost], Ints]:

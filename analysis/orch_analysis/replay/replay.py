@@ -27,7 +27,7 @@ _CUTS: dict[Remedy, Wait] = {
 class Replay:
     def __init__(self, ledger: Ledger, positions: Ints) -> None:
         """Prepare to replay the ranks at these positions in the ledger."""
-        self._ledger = ledger
+        self._ledger, self._known_ms = ledger, dict[int, float]()
         self._graph = graph = build_graph(ledger, positions)
         table = ledger.job.operations
         rows = graph.rows if graph else np.zeros(0, dtype=np.int64)
@@ -77,7 +77,11 @@ class Replay:
             second[graph.host_waits[_CUTS[remedy]]] = NONE
         work_ms = graph.work_ms * scale.ravel()[graph.work_cell]
         delay_ms = np.bincount(graph.work_node, work_ms, len(second)).astype(float)
-        step_ms = _steady_step_ms(graph, graph.first, second, delay_ms, transfer_ms)
+        # Many fixes change nothing that the graph holds, or the same as an earlier one.
+        key = hash((second.tobytes(), delay_ms.round(9).tobytes(), transfer_ms.tobytes()))
+        if key not in self._known_ms:
+            self._known_ms[key] = _steady_step_ms(graph, graph.first, second, delay_ms, transfer_ms)
+        step_ms = self._known_ms[key]
         if "no_bubble" in fix.remedies:
             alone = graph.first.copy()
             alone[graph.ends[self._exchanges]] = graph.issues[self._exchanges]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 import msgspec
+import numpy as np
 from msgspec import Meta, Raw
 
 from orch_analysis.errors import InputError
@@ -34,9 +35,13 @@ _Size = Annotated[int, Meta(ge=1, le=MAX_RANK)]
 _BaseTime = Annotated[int, Meta(ge=0, lt=2**62)]
 _Members = dict[str, Raw]
 
+_KEPT_BYTES = 8 << 20
+
 
 def read_trace(source: Source, name: str | None = None, *, block_bytes: int = BLOCK_BYTES) -> Trace:
     """Read a plain or gzipped trace in one pass. Errors call it `name`, or else by its path."""
+    # Once it has freed a block this large, glibc no longer hands each batch's pages back.
+    np.empty(_KEPT_BYTES, np.uint8)
     with _document(source, name, block_bytes) as document:
         builder = TraceBuilder(document.notes)
         for events in _parsed(document):
