@@ -12,6 +12,7 @@ from orch_agent.capture import Capture
 from orch_agent.cuda import Gpu, Graphs
 from orch_agent.errors import Refused, is_jobs, log, suppress_own
 from orch_agent.farewell import Farewell
+from orch_agent.gpu_memory import GpuMemory
 from orch_agent.history import keeper
 from orch_agent.link.protocol import CapturePlan
 from orch_agent.link.server import Server
@@ -52,6 +53,7 @@ class Agent:
         self.torch_problems: dict[str, str] = {}
         self._watches_torch = False
         self.graphs = Graphs()
+        self.memory = GpuMemory(lambda: (self.step, self.thread_id), lambda: self.farewell.wake())
         self._optimizer_steps: OptimizerSteps | None = None
         self._main_thread: threads.MainThreadCall | None = None
         # This can fail, so it comes before anything in the job is changed.
@@ -70,7 +72,7 @@ class Agent:
         self.step_source: str | None = None
         self.thread_id: int | None = None
         self.native_thread_id: int | None = None
-        self.probes = Probes(Subject(self._parameters, self.graphs))
+        self.probes = Probes(Subject(self._parameters, self.graphs, self.memory))
         self.history: keeper.Keeper | None = None
         self.capture: Capture | None = None
         self.signalled = False
@@ -97,6 +99,8 @@ class Agent:
             log(f"{feature} are off, because {problem}.")
         if hasattr(torch.cuda, "CUDAGraph"):
             self.graphs.watch(torch)
+        with suppress_own(Exception):
+            self.memory.watch(torch)
         if "torch traces" not in self.torch_problems:
             self._main_thread = threads.MainThreadCall(self._check_budget, torch_compat.untraced)
             gloo.watch()

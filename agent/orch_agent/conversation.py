@@ -31,6 +31,7 @@ _VARIABLES = (
     "MASTER_PORT",
 )
 _RECENT_BOUNDARIES = 32
+_LONGEST_WAIT_S = 30
 _PULSE_BOUNDARIES, _PULSE_FRAMES, _LONGEST_PULSE_S = 8, 128, 5
 
 
@@ -132,6 +133,12 @@ class Conversation:
         self._agent.farewell.wait(min(float(request["wait_s"]), _LONGEST_PULSE_S))
         return _pulse(self._agent, Clock())
 
+    def op_memory(self, request: Message) -> Message:
+        """Reply with a snapshot of GPU memory: a new one, or with no `wait_s`, the last error's."""
+        memory, wait_s = self._agent.memory, min(float(request["wait_s"]), _LONGEST_WAIT_S)
+        errors, data = memory.errors, memory.request(wait_s) if wait_s else memory.at_error
+        return {"dumps": [b2a_base64(data, newline=False).decode()], "errors": errors}
+
     def op_stacks(self, request: Message) -> Message:
         return stacks.snapshot()
 
@@ -200,6 +207,7 @@ def _pulse(agent: Agent, clock: Clock) -> Message:
         **(agent.history.memory() if agent.history else {}),
         "is_exiting": is_exiting,
         "raised": agent.farewell.exception,
+        "memory_errors": agent.memory.errors,
     }
 
 

@@ -9,17 +9,17 @@ from typing import Any
 from orch_agent import threads
 from orch_agent.native import thread
 
-# The longest that the rank's exit is delayed. A worker needs some milliseconds.
-_MAX_DELAY_S = 0.25
-_MAX_MESSAGE, _MAX_FRAMES = 500, 128
+# The longest that the rank's exit is delayed. A worker needs some milliseconds, and more for the
+# snapshot of an out-of-memory error.
+_MAX_DELAY_S, _MAX_DELAY_AFTER_ERROR_S = 0.25, 1
+_MAX_MESSAGE, _MAX_FRAMES = 2000, 128
 
 
 class Farewell:
     def __init__(self) -> None:
         self.followers: set[object] = set()
         self.has_begun = False
-        self._until_end = thread.allocate_lock()
-        self._until_end.acquire()
+        self._until_news = _held_lock()
         self.exception: dict[str, Any] | None = None
         self._watches_child = False
 
@@ -32,9 +32,14 @@ class Farewell:
             util.Finalize(None, self.say, exitpriority=0)
 
     def wait(self, timeout_s: float) -> None:
-        """Wait for that long, or until Python begins to exit."""
-        if self._until_end.acquire(timeout=timeout_s):
-            self._until_end.release()
+        """Wait for that long, or until there is news, as when Python begins to exit."""
+        lock = self._until_news
+        if not self.has_begun and lock.acquire(timeout=timeout_s):
+            lock.release()
+
+    def wake(self) -> None:
+        lock, self._until_news = self._until_news, _held_lock()
+        lock.release()
 
     def say(self) -> None:
         """Wake the followers, and wait briefly for them to hang up. Call it as the process ends."""
@@ -45,8 +50,15 @@ class Farewell:
             error = error.__context__ if error.code else None
         self.exception = _described(error) if error else None
         self.has_begun = True
-        self._until_end.release()
-        threads.wait_until(lambda: not self.followers, _MAX_DELAY_S, 0.002)
+        self.wake()
+        limit_s = _MAX_DELAY_AFTER_ERROR_S if self.exception else _MAX_DELAY_S
+        threads.wait_until(lambda: not self.followers, limit_s, 0.002)
+
+
+def _held_lock() -> Any:
+    lock = thread.allocate_lock()
+    lock.acquire()
+    return lock
 
 
 def _described(error: BaseException) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from orch_agent import cgroups
@@ -21,10 +22,23 @@ _MEMORY_FILES = {
 
 
 def host_limits() -> list[dict[str, Any]]:
-    """Return the node's and each tighter cgroup's limit, and what is left of it."""
+    """Return the limits of the node, each tighter cgroup and /dev/shm, with what is left."""
     node = _numbers("/proc/meminfo")
     found = [limit("node", "", node["MemTotal"] << 10, node["MemAvailable"] << 10)]
-    return found + [c for c in cgroup_limits() if c["limit_bytes"] < found[0]["limit_bytes"]]
+    found += [c for c in cgroup_limits() if c["limit_bytes"] < found[0]["limit_bytes"]]
+    return found + _shm()
+
+
+def shm_used_bytes() -> int | None:
+    return next((one["limit_bytes"] - one["free_bytes"] for one in _shm()), None)
+
+
+def _shm() -> list[dict[str, Any]]:
+    """Return the limit of /dev/shm, through which loader workers pass their batches."""
+    with suppress(OSError):
+        disk, name = posix.statvfs("/dev/shm"), str(posix.stat("/dev/shm").st_dev)
+        return [limit("shm", name, disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize)]
+    return []
 
 
 def limit(kind: str, name: str, limit_bytes: int, free_bytes: int) -> dict[str, Any]:
@@ -42,6 +56,14 @@ def cgroup_limits() -> Iterator[dict[str, Any]]:
 
 def resident_bytes(pid: int | str) -> int | None:
     return sum(map(int, _RESIDENT.findall(read(f"/proc/{pid}/status")))) << 10 or None
+
+
+def inherited_bytes(pid: int) -> int | None:
+    """Return the written pages that a process still shares with another, as after a fork."""
+    sizes = _numbers(f"/proc/{pid}/smaps_rollup")
+    if "Anonymous" not in sizes:
+        return None
+    return max(sizes["Anonymous"] - sizes.get("Private_Dirty", 0), 0) << 10
 
 
 def _numbers(path: str) -> dict[str, int]:

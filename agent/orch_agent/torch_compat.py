@@ -39,6 +39,11 @@ _PLACES = {
     "dynamo_failures": ["torch._dynamo.utils:guard_failures"],
     "dynamo_backends": ["torch._dynamo.eval_frame:cached_backends"],
     "current_stream_id": ["torch._C:_cuda_getCurrentRawStream"],
+    "when_cuda_starts": ["torch.cuda:_lazy_call"],
+    "attach_memory_observer": ["torch._C:_cuda_attach_out_of_memory_observer"],
+    "memory_snapshot": ["torch.cuda.memory:_snapshot"],
+    "record_memory": ["torch.cuda.memory:_record_memory_history"],
+    "records_memory": ["torch._C:_cuda_isHistoryEnabled"],
     "jobs_prepare": [f"{_PROFILER}:profile._prepare_trace"],
     "profiler_config": [f"{_PROFILER}:profile.config"],
     "experimental_config": ["torch._C._profiler:_ExperimentalConfig"],
@@ -65,6 +70,9 @@ _PLACES = {
     "dump_recorder": [f"{_BINDINGS}:_dump_fr_trace"],
     "dump_nccl_recorder": [f"{_BINDINGS}:_dump_nccl_trace"],
 }
+
+MEMORY_RECORDERS = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
+"""The functions in `torch._C` through which a job records its allocations."""
 
 _STEPS = "graph_task_id is_compiling module_call forward_pre_hooks forward_hooks"
 # The names that each feature cannot do without. A name in no list is optional.

@@ -9,6 +9,7 @@ from typing import TypeVar
 from orch_analysis.align import breakdown, tables
 from orch_analysis.align.flops import flops_of
 from orch_analysis.align.ranks import AlignedRanks
+from orch_analysis.causes.host_bound import note_room_for_a_batch
 from orch_analysis.pooling import pooled
 from orch_analysis.reduce.digest import Phase, RankDigest
 from orch_analysis.reduce.metrics import NodeDigest
@@ -92,9 +93,11 @@ def merge(
         python_functions=guarded("Python functions", lambda: top_functions(stacks), []),
         modules=guarded("modules", lambda: breakdown.module_tree(blamed or digests), []),
         gpu_busy_pct=breakdown.gpu_busy_pct(digests, own_ms),
+        gpu_headroom=breakdown.gpu_headroom(job),
         flops=guarded("FLOPs", lambda: flops_of(digests, own_ms), None),
     )
     summary.warnings[:0] = failures
+    note_room_for_a_batch(summary.findings, summary.gpu_headroom)
     return summary
 
 

@@ -8,10 +8,11 @@ if TYPE_CHECKING:
     from orch.errors import InputError, OrchError
     from orch.sdk.client import Client
     from orch.sdk.session import Session
-    from orch.sources import analyze, analyze_hang, load_stacks
+    from orch.sources import analyze, analyze_hang, analyze_memory, load_stacks
     from orch_analysis.schema.compare import Comparison
     from orch_analysis.schema.findings import Finding
     from orch_analysis.schema.history import JobHistory
+    from orch_analysis.schema.memory import GpuMemory
     from orch_analysis.schema.service import Check, Job, Progress, Schedule
     from orch_analysis.schema.summary import Summary
     from orch_analysis.schema.watch import Incident, Watched
@@ -21,6 +22,7 @@ __all__ = [
     "Client",
     "Comparison",
     "Finding",
+    "GpuMemory",
     "Incident",
     "InputError",
     "Job",
@@ -33,6 +35,7 @@ __all__ = [
     "Watched",
     "analyze",
     "analyze_hang",
+    "analyze_memory",
     "compare",
     "load_stacks",
 ]
@@ -43,10 +46,11 @@ _NAMES_BY_MODULE = {
     "orch.errors": ("InputError", "OrchError"),
     "orch.sdk.client": ("Client",),
     "orch.sdk.session": ("Session",),
-    "orch.sources": ("analyze", "analyze_hang", "load_stacks"),
+    "orch.sources": ("analyze", "analyze_hang", "analyze_memory", "load_stacks"),
     "orch_analysis.schema.compare": ("Comparison",),
     "orch_analysis.schema.findings": ("Finding",),
     "orch_analysis.schema.history": ("JobHistory",),
+    "orch_analysis.schema.memory": ("GpuMemory",),
     "orch_analysis.schema.service": ("Check", "Job", "Progress", "Schedule"),
     "orch_analysis.schema.summary": ("Summary",),
     "orch_analysis.schema.watch": ("Incident", "Watched"),

@@ -21,7 +21,8 @@ _CONNECTIONS = 8
 _CHUNK_BYTES = 4 << 20
 # A bucket often holds checkpoints beside the traces, and only a name can rule those out cheaply.
 _WANTED = re.compile(
-    r"\.(json|gz|trace|txt|folded|collapsed|raw|prof|pstats|parquet|msgpack)$", re.I
+    r"\.(json|gz|trace|txt|folded|collapsed|raw|prof|pstats|parquet|msgpack|pickle|pkl|log|out|err)$",
+    re.I,
 )
 
 

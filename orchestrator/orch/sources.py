@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from orch_analysis.export.stacks import Stacks
     from orch_analysis.export.timeline import Opener
     from orch_analysis.reduce.digest import RankDigest
+    from orch_analysis.schema.memory import GpuMemory
 
 Location = str | PathLike[str]
 
@@ -246,6 +247,22 @@ def analyze_hang(*paths: Location) -> Summary:
     """
     with open_source(*paths) as source:
         return hang_in(source)
+
+
+def analyze_memory(*paths: Location) -> "GpuMemory":
+    """Say what fills each rank's GPU, from torch's memory snapshots and logs that hold its error.
+
+    Args:
+        paths: Files, folders (read recursively) or fsspec URLs.
+
+    Raises:
+        InputError: No usable snapshot or error was found.
+    """
+    from orch.offline.memory import memory_in_files
+
+    locations = [fspath(path) for path in paths]
+    with found_files(locations) as files:
+        return memory_in_files(files, set(map(Path, locations)))
 
 
 def load_stacks(

@@ -167,6 +167,11 @@ def history_key(folder: str, node: str, worker_id: str) -> str:
     return f"{folder}/{segment(node)}-{worker_id}.json.gz"
 
 
+def snapshot_name(rank: int) -> str:
+    """Name a snapshot of GPU memory, which lies beside its launch's histories."""
+    return f"memory-rank-{rank}.pickle"
+
+
 def stacks_name(role: str, pid: int | str, *, is_timed: bool = True) -> str:
     """Name the samples of a `rank`, a `loader` or another `process`. Untimed ones are text."""
     stem = "stacks" if role == "rank" else f"stacks-{role}-{pid}"

@@ -86,7 +86,7 @@ def save_histories(store: Store, key: str, histories: KeptHistories) -> None:
 
 def load_histories(store: Store, folder: str, limit: int | None = None) -> list[KeptHistories]:
     """Return the files of one launch, or the first `limit` of them, the latest last."""
-    keys = [f"{folder}/{name}" for name in store.names(folder)]
+    keys = [f"{folder}/{name}" for name in store.names(folder) if name.endswith(".json.gz")]
     return sorted(_load(store, keys[:limit], KeptHistories), key=lambda kept: kept.saved_ns)
 
 

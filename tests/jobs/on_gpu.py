@@ -24,6 +24,7 @@ parser.add_argument("--kernels", type=int, default=52, help="in a step")
 parser.add_argument("--sync-every", type=int, help="0 for never; by default, as recorded")
 parser.add_argument("--graph", action="store_true", help="replay the whole step")
 parser.add_argument("--late", action="store_true", help="load the agent after CUDA has started")
+parser.add_argument("--allocates", action="store_true")
 parser.add_argument("--slow-rank", type=int)
 parser.add_argument("--slow-s", type=float, default=0.08)
 args = parser.parse_args()
@@ -83,6 +84,7 @@ class Layer(torch.autograd.Function):
     @staticmethod
     def forward(context, values):
         run("aten::mm", 0.3 / Model.LAYERS)
+        context.saved = args.allocates and cuda.allocator.allocate(2 << 30)
         return values.clone()
 
     @staticmethod
@@ -109,6 +111,16 @@ def read_from_slow_disk():
     time.sleep(Pace.slow_s)
 
 
+def keep_logits():
+    Memory.kept.append(cuda.allocator.allocate(Memory.leak_bytes))
+
+
+class Memory:
+    """With --allocates, the step's tensors take blocks, and a test may make it keep some."""
+
+    leak_bytes, kept = 0, []
+
+
 class OnGpu(train.Trainer):
     def __init__(self):
         super().__init__(argparse.Namespace(out=args.out, variant="inference", compile=False))
@@ -116,7 +128,14 @@ class OnGpu(train.Trainer):
         self.optimizer = Optimizer([stand_in.Parameter(torch.zeros(1))], {})
         self.batch, self.graph = torch.ones(1, requires_grad=True), None
         self.scope |= {"cuda": cuda, "calls": cuda.calls, "Pace": Pace}
-        cuda.memory[stand_in.INDEX].update(Pace.recording.memory)
+        self.scope["Memory"] = Memory
+        if args.allocates:
+            (weight,) = self.optimizer.param_groups[0]["params"]
+            Memory.kept.append(block := cuda.allocator.allocate(4 << 30))
+            weight.data_ptr = block.data_ptr
+            self.optimizer.state[weight]["moments"] = cuda.allocator.allocate(8 << 30)
+        else:
+            cuda.memory[stand_in.INDEX].update(Pace.recording.memory)
 
     def compute(self):
         Pace.kernel_ns = round((Pace.gpu_s or next(Pace.lengths_s)) * 1e9 / Pace.kernels)
@@ -137,6 +156,8 @@ class OnGpu(train.Trainer):
             self.events()
             if Pace.slow_s:
                 read_from_slow_disk()
+            if Memory.leak_bytes:
+                keep_logits()
             self.graph.replay() if self.graph else self.compute()
             if Pace.sync_every and number % Pace.sync_every == 0:
                 cuda.item()

@@ -110,6 +110,7 @@ class _Reply(Struct):
     files: Annotated[dict[Text, Count], Meta(max_length=512)] = {}
     threads: list[AgentThread] = []
     dumps: list[str] = []
+    errors: Count = 0
 
 
 def socket_path(pid: int) -> Path | None:
@@ -206,6 +207,15 @@ class AgentLink:
     def pulse(self, wait_s: float) -> Pulse:
         """Return the rank's state after `wait_s`, or as Python exits."""
         return self._ask("pulse", Pulse, wait_s=wait_s)
+
+    def memory(self, wait_s: float) -> tuple[bytes, int]:
+        """Return a pickled snapshot of GPU memory, and how often that has run out.
+
+        With no `wait_s` it is that of the last error, and empty if there is none.
+        """
+        with self._exchange(self._timeout_s):
+            reply = self._ask("memory", _Reply, self._timeout_s + wait_s, wait_s=wait_s)
+            return base64.b64decode("".join(reply.dumps)), reply.errors
 
     def stacks(self) -> list[AgentThread]:
         return self._ask("stacks", _Reply).threads

@@ -8,6 +8,7 @@ from typing import Any
 
 from orch_analysis.reduce.digest import HistoryDigest
 from orch_analysis.schema.hang import RankSnapshot
+from orch_analysis.schema.memory import RankVerdict
 from orch_analysis.schema.records import Boundary
 from orch_analysis.schema.service import Checkup
 from orch_storage import leases
@@ -23,7 +24,7 @@ from orch_workers.capture.task import NodeProgress, NodeTask, StepWindow, Unfini
 from orch_workers.discovery import RankProcess
 from orch_workers.host import heartbeat
 from orch_workers.injection import node as injection
-from orch_workers.monitor import histories
+from orch_workers.monitor import histories, memory
 from orch_workers.monitor.node import Monitor, NodeReport, Orders
 
 _RETRY_UPLOADS_EVERY_S = 5
@@ -56,6 +57,9 @@ class Worker:
 
     def histories(self, ranks: dict[int, RankProcess]) -> dict[int, HistoryDigest | str]:
         return histories.read_histories(ranks)
+
+    def memories(self, ranks: dict[int, RankProcess]) -> dict[int, RankVerdict | str]:
+        return memory.read_memories(ranks)
 
     def lost_pcts(self, processes: dict[str, RankProcess]) -> dict[str, float | None]:
         return histories.lost_pcts(processes)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from orch_agent.files import TEMPORARY_ROOTS
 from orch_agent.native import Socket
 
-VERSION = 2
+VERSION = 3
 MAX_MESSAGE_BYTES = 64 << 20
 
 _ENCODER, _DECODER = JSONEncoder(separators=(",", ":")), JSONDecoder()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from orch_agent.cuda import Gpu, Graphs
+from orch_agent.gpu_memory import GpuMemory
 
 Row = dict[str, Any]
 """Values by the name of their series, at the moment `time_ns` at which `step` began."""
@@ -13,8 +14,10 @@ Row = dict[str, Any]
 class Subject:
     """What the probes observe. `parameters` returns the model's, which know the rank's GPU."""
 
-    def __init__(self, parameters: Callable[[], list[Any]], graphs: Graphs) -> None:
-        self.parameters, self.graphs = parameters, graphs
+    def __init__(
+        self, parameters: Callable[[], list[Any]], graphs: Graphs, memory: GpuMemory
+    ) -> None:
+        self.parameters, self.graphs, self.memory = parameters, graphs, memory
         self.gpu: Gpu | None = None
         """None until the rank is seen to use one."""
         self.in_session = False

@@ -14,6 +14,9 @@ _MAX_PENDING = 1024
 # How fast two quartz clocks can drift apart. An H100's and its host's differed by 5 in a million.
 _DRIFT = 50e-6
 _POLL_S = 0.001
+_READINGS_OF_GROWTH, _SETTLED_STEP, _LEAST_GROWTH_BYTES, _NEAR_LIMIT = 3, 3, 64e6, 0.9
+# Frames added 1.8 us to an allocation on an H100's host. The lead must cover five times that.
+_FRAMES_NS, _LEAST_LEAD_NS, _FRAMES_KEPT_S = 9000, 2_000_000, 60
 
 
 class GpuClock(Probe):
@@ -119,3 +122,57 @@ class Allocator(Probe):
     def each_second(self, reading: Row) -> None:
         if self.subject.gpu:
             reading.update(self.subject.gpu.counters())
+
+
+class Frames(Probe):
+    """Has the allocator record each block's frames where that is free or needed.
+
+    It adds no series, and reads those of the probes before it.
+    """
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._recent: deque[Row] = deque(maxlen=_READINGS_OF_GROWTH)
+        self._least_bytes: int | None = None
+        self._knew_of_request = False
+
+    def each_second(self, reading: Row) -> None:
+        gpu, memory = self.subject.gpu, self.subject.memory
+        if gpu is None or "gpu_bytes" not in reading:
+            return
+        memory.attach()
+        self._recent.append(reading)
+        # The first steps make the optimizer's state.
+        if reading["step"] >= _SETTLED_STEP:
+            self._least_bytes = min(self._least_bytes or reading["gpu_bytes"], reading["gpu_bytes"])
+            memory.grown_bytes = reading["gpu_bytes"] - self._least_bytes
+        is_near_limit = reading["gpu_peak_bytes"] >= _NEAR_LIMIT * gpu.total_bytes
+        if is_near_limit or self._grows() or self._is_free():
+            memory.frames_until_s = time.monotonic() + _FRAMES_KEPT_S
+        self.subject.graphs.outside_capture(self._serve, gpu.index, reading)
+
+    def _serve(self, device: int, reading: Row) -> None:
+        memory = self.subject.memory
+        if torch_state.loaded().cuda.is_current_stream_capturing():
+            return
+        # A reading later, so that what the steps between have kept has frames.
+        if memory.is_wanted and self._knew_of_request:
+            memory.answer_request(device, reading["gpu_peak_bytes"])
+        self._knew_of_request = memory.is_wanted
+        memory.set_frames(time.monotonic() < memory.frames_until_s)
+
+    def _grows(self) -> bool:
+        sizes = [reading["gpu_bytes"] for reading in self._recent]
+        is_rising = all(before < after for before, after in zip(sizes, sizes[1:]))
+        return is_rising and (self.subject.memory.grown_bytes or 0) >= _LEAST_GROWTH_BYTES
+
+    def _is_free(self) -> bool:
+        """Return whether the host is usually ahead of its GPU by far more than frames cost it."""
+        first, last = self._recent[0], self._recent[-1]
+        if last["step"] <= first["step"]:
+            return False
+        count = (last["gpu_allocations"] - first["gpu_allocations"]) / (
+            last["step"] - first["step"]
+        )
+        least_ns = max(_FRAMES_NS * count, _LEAST_LEAD_NS)
+        return all(reading.get("host_lead_ns", 0) >= least_ns for reading in self._recent)

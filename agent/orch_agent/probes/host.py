@@ -9,6 +9,9 @@ from orch_agent import memory, threads, torch_compat
 from orch_agent.native import thread, time
 from orch_agent.probes.base import Probe, Row, Subject
 
+# Counting a process's shared pages walks them all, which gets this share of a core.
+_PAGE_WALK_SHARE = 0.005
+
 
 class CpuTime(Probe):
     """The process's CPU time, and the training thread's wait for a core.
@@ -51,20 +54,39 @@ class HostMemory(Probe):
 class LoaderMemory(Probe):
     """What the rank's `multiprocessing` children have gained since they were first seen.
 
-    A forked child begins with its parent's pages, which would otherwise count again for each.
+    A forked child begins with its parent's pages, which would otherwise count again for each. When
+    it writes to one, if only to a reference count, it gets a copy, and its resident size stays.
     """
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
         self._first_bytes: dict[int, int] = {}
+        self._inherited_bytes: dict[int, tuple[int, int]] = {}
+        """What each shared with its parent at first, and at the latest look."""
+        self._look_at_s = 0.0
 
     def complete(self, reading: Row) -> None:
+        reading["shm_bytes"] = memory.shm_used_bytes()
         children = tuple(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
         with suppress(ValueError):  # The job has closed one of them.
             sizes = {child.pid: memory.resident_bytes(child.pid) or 0 for child in children}
             first = self._first_bytes = {p: self._first_bytes.get(p) or sizes[p] for p in sizes}
             if sizes:
-                reading["loader_bytes"] = sum(max(sizes[pid] - first[pid], 0) for pid in sizes)
+                copied = self._copied_bytes(list(sizes))
+                reading["loader_copied_bytes"] = copied
+                reading["loader_bytes"] = copied + sum(max(sizes[p] - first[p], 0) for p in sizes)
+
+    def _copied_bytes(self, pids: list[int]) -> int:
+        known = self._inherited_bytes = {
+            p: n for p, n in self._inherited_bytes.items() if p in pids
+        }
+        if (began_s := time.monotonic()) >= self._look_at_s:
+            cpu_s = time.thread_time()
+            for pid in pids:
+                if (size := memory.inherited_bytes(pid)) is not None:
+                    known[pid] = known.get(pid, (size,))[0], size
+            self._look_at_s = began_s + (time.thread_time() - cpu_s) / _PAGE_WALK_SHARE
+        return sum(max(first - latest, 0) for first, latest in known.values())
 
 
 class Compilations(Probe):

@@ -10,12 +10,22 @@ from orch_agent import timing
 from orch_agent.cuda import Gpu
 from orch_agent.errors import is_jobs, suppress_own
 from orch_agent.probes.base import Probe, Row, Subject
-from orch_agent.probes.gpu import Allocator, GpuClock
+from orch_agent.probes.gpu import Allocator, Frames, GpuClock
 from orch_agent.probes.groups import Sequences
 from orch_agent.probes.host import Compilations, CpuTime, HostMemory, LoaderMemory
 from orch_agent.probes.threads import Threads
 
-PROBES = (GpuClock, Sequences, CpuTime, HostMemory, LoaderMemory, Allocator, Compilations, Threads)
+PROBES = (
+    GpuClock,
+    Sequences,
+    CpuTime,
+    HostMemory,
+    LoaderMemory,
+    Allocator,
+    Frames,
+    Compilations,
+    Threads,
+)
 
 _READ_EVERY_NS = 1_000_000_000
 _MAX_BOUNDARIES, _MAX_READINGS, _RECENT_READINGS = 2048, 64, 4

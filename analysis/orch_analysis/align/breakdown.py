@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from orch_analysis.align.ranks import AlignedRanks
 from orch_analysis.reduce.digest import RankDigest
-from orch_analysis.schema.summary import ModuleTime
+from orch_analysis.schema.summary import Headroom, ModuleTime
 from orch_analysis.spans import Floats
 from orch_analysis.wording import ranges
 
@@ -81,6 +82,22 @@ def _folded_name(names: list[str]) -> str:
     columns = zip(*(map(int, _INDEX.findall(name)) for name in names), strict=True)
     texts = (f"[{ranges(c)}]" if len(set(c)) > 1 else str(c[0]) for c in columns)
     return _INDEX.sub(lambda _: next(texts), names[0])
+
+
+def gpu_headroom(job: AlignedRanks) -> Headroom | None:
+    """Return the fullest GPU, by the agents' counters, or else by NVML's readings."""
+    histories = ((rank, outline.history) for rank, outline in job.outlines.items())
+    sizes = {rank: own.gpu_peak_bytes for rank, own in histories if own and own.gpu_peak_bytes}
+    for gpu in (gpu for node in job.nodes.values() for gpu in node.gpus if gpu.ranks):
+        used, free = (gpu.metrics.get(f"memory_{name}_bytes") for name in ("used", "free"))
+        if used and free:
+            sizes.setdefault(gpu.ranks[0], (round(used.max), round(used.max + free.min)))
+    rank = max(sizes, key=lambda rank: sizes[rank][0] / (sizes[rank][1] or 1), default=None)
+    return (
+        None
+        if rank is None
+        else Headroom(rank=rank, used_bytes=sizes[rank][0], total_bytes=sizes[rank][1])
+    )
 
 
 def gpu_busy_pct(digests: Sequence[RankDigest], step_ms: float | None) -> float | None:

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from orch_analysis.causes.base import Cause, everywhere, most_gpus_idle
 from orch_analysis.ledger.cells import Cells
 from orch_analysis.ledger.ledger import HOST_PHASES, Ledger, only
+from orch_analysis.schema.findings import Finding
+from orch_analysis.schema.summary import Headroom
 from orch_analysis.window.lines import contrast_of
+from orch_analysis.wording import byte_size
 
 
 def _launching(ledger: Ledger) -> Cells | None:
@@ -28,6 +31,16 @@ def _launches(ledger: Ledger, cells: Cells) -> Iterator[str]:
         yield f"A kernel lasts {mean_us:,.0f} us on average."
     if not _has_own_steps(ledger):
         yield "Tracing slows the host, so the unprofiled job loses less than this."
+
+
+def note_room_for_a_batch(findings: list[Finding], room: Headroom | None) -> None:
+    """Add to a slow host's finding that the batch could double, which takes no more launches."""
+    for finding in findings:
+        if finding.cause == HOST_BOUND.name and room and 2 * room.used_bytes < room.total_bytes:
+            finding.evidence.append(
+                f"Only {byte_size(room.used_bytes)} of the GPU's {byte_size(room.total_bytes)} are "
+                "used, so a larger batch would fit, and give each launch more work."
+            )
 
 
 HOST_BOUND = Cause(

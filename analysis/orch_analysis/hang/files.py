@@ -7,10 +7,10 @@ from pathlib import Path
 
 from orch_analysis.errors import InputError
 from orch_analysis.hang.diagnose import diagnose
-from orch_analysis.read import pyspy
+from orch_analysis.read import pickles, pyspy
 from orch_analysis.read.files import MAX_RANK, decode_text, read_head, read_limited, read_record
-from orch_analysis.read.recorder import MAX_BYTES, PICKLE_MAGIC, read_recorder
-from orch_analysis.read.trace.ranks import rank_in_name
+from orch_analysis.read.recorder import MAX_BYTES, read_recorder
+from orch_analysis.read.trace.ranks import rank_at_end
 from orch_analysis.schema.hang import (
     WATCH_RECORD,
     HangCheck,
@@ -23,7 +23,6 @@ from orch_analysis.schema.summary import Summary
 # Dumps of one hang are written within minutes of each other's last operation.
 SAME_HANG_NS = 3600 * 10**9
 _DUMP_KEY = re.compile(r"pg_config|pg_status|collective_seq_id|profiling_name")
-_LAST_NUMBER = re.compile(r"(\d+)(?:\.[a-z]\w*)*$", re.IGNORECASE)
 
 _Set = dict[int, Recorder]
 
@@ -79,14 +78,14 @@ def _read_sets(
     sets: dict[Path, _Set] = defaultdict(dict)
     for file in files:
         head = read_head(file, 1 << 14)
-        text, is_pickle = decode_text(head), head.startswith(PICKLE_MAGIC)
+        text, is_pickle = decode_text(head), head.startswith(pickles.MAGIC)
         is_dump = _DUMP_KEY.search(text) and (is_pickle or text.lstrip().startswith("{"))
-        could_be = is_pickle and _rank(file) is not None and b"entries" in head
+        could_be = is_pickle and rank_at_end(file) is not None and b"entries" in head
         if not (is_dump or could_be or file in named):
             continue
         try:
             recorder = read_recorder([read_limited(file, MAX_BYTES)], str(file))
-            if (rank := _rank(file)) is None:
+            if (rank := rank_at_end(file)) is None:
                 raise InputError(f"{file} has no rank in its name. End it with one, as in dump_3.")
         except InputError as error:
             warnings.append(str(error))
@@ -100,22 +99,13 @@ def _read_threads(files: Sequence[Path], warnings: list[str]) -> dict[int, Threa
     threads = {}
     for file in files:
         thread = pyspy.read_training_thread(decode_text(read_limited(file, MAX_BYTES)))
-        if (rank := _rank(file)) is None:
+        if (rank := rank_at_end(file)) is None:
             warnings.append(f"{file} has no rank in its name. End it with one, as in rank3.txt.")
         elif thread is None:
             warnings.append(f"{file} holds no Python stack. Run `py-spy dump` again.")
         else:
             threads[rank] = thread
     return threads
-
-
-def _rank(path: Path) -> int | None:
-    """Return the rank that ends the file's name, where torch puts it. A dump holds none."""
-    number = _LAST_NUMBER.search(path.name)
-    rank = rank_in_name(Path(path.name))
-    if rank is None:
-        rank = int(number[1]) if number else rank_in_name(path)
-    return rank if rank is not None and rank < MAX_RANK else None
 
 
 def _newest(sets: dict[Path, _Set], warnings: list[str]) -> _Set:

@@ -10,7 +10,10 @@ from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
 from orch_analysis.history.run import moment
+from orch_analysis.memory.causes import UNKNOWN
+from orch_analysis.memory.verdict import of_endings
 from orch_analysis.schema.findings import Finding
+from orch_analysis.schema.memory import GpuMemory
 from orch_analysis.schema.stacks import Frame, Stack
 from orch_analysis.schema.watch import Ending
 from orch_analysis.stacks.code import UserCode, origin
@@ -37,6 +40,13 @@ _FRAMES_SHOWN = 6
 class Outcome(NamedTuple):
     sentence: str
     crash: Finding | None = None
+    memory: GpuMemory | None = None
+    """What filled the GPUs, if it crashed for lack of their memory."""
+
+    @property
+    def findings(self) -> list[Finding]:
+        causes = [f for f in self.memory.findings if f.cause != UNKNOWN] if self.memory else []
+        return [self.crash, *causes] if self.crash else []
 
 
 def how_ended(ending: Ending) -> How:
@@ -69,7 +79,11 @@ def outcome(
     first = _first_to_go(endings, hows)
     if _is_crash(first, endings, hows, nodes, running):
         crash = _crash(first, endings, hows, running)
-        return Outcome(f"It crashed. {crash.title}", crash)
+        memory = of_endings(endings) if endings[first].memory else None
+        if memory and (cause := next((f for f in memory.findings if first in f.ranks), None)):
+            crash.evidence.insert(0, cause.title)
+            crash.advice, crash.bytes = cause.advice, cause.bytes
+        return Outcome(f"It crashed. {crash.title}", crash, memory)
     verb = "finished" if set(hows.values()) <= {"finished", "vanished"} else "was stopped"
     verb = "ended" if set(hows.values()) == {"vanished"} else verb
     return Outcome(f"It {verb} at step {step:,}, at {last}.")

@@ -25,7 +25,20 @@ _ADVICE = (
     "Look for a list or a cache that keeps something from every step, such as a loss with its "
     "graph: keep `.item()` or `.detach()` of it, or bound the cache."
 )
-_NAMES = {"host": "Host memory", "loader": "The loader workers' memory", "gpu": "GPU memory"}
+_COPY_ADVICE = (
+    "Reading a Python object changes its reference count, so a forked worker copies its page. Keep "
+    "the dataset's rows in one numpy array, tensor or Arrow table, in place of a list or a dict."
+)
+_SHM_ADVICE = (
+    "Look for batches that are kept, or files left there. Docker's --shm-size sets its size."
+)
+_OWN_LIMITS = {"gpu", "shm"}
+_NAMES = {
+    "host": "Host memory",
+    "loader": "The loader workers' memory",
+    "gpu": "GPU memory",
+    "shm": "What /dev/shm holds",
+}
 
 
 class Seen(NamedTuple):
@@ -67,8 +80,9 @@ def leaks(run: RunHistory, seen: Mapping[int, Seen]) -> Iterator[Leak]:
             continue
         worst = max(ranks, key=lambda rank: ranks[rank].bytes_per_step)
         growth = ranks[worst]
-        sharing = [found["gpu"]] if memory == "gpu" else [found["host"], found["loader"]]
+        sharing = [ranks] if memory in _OWN_LIMITS else [found["host"], found["loader"]]
         limit, left_s = _first_limit(run, memory, sharing, seen)
+        may_level_off = growth.since_step is None and not has_gone_far(growth.observed_s, left_s)
         finding = Finding(
             cause="memory_growth",
             cost_ms=None,
@@ -76,21 +90,28 @@ def leaks(run: RunHistory, seen: Mapping[int, Seen]) -> Iterator[Leak]:
             title=f"{_NAMES[memory]} grows by {byte_size(growth.bytes_per_step)} a step on "
             f"{who(ranks, len(run.ranks) * run.is_whole)}.",
             evidence=[
-                f"It has grown by {byte_size(growth.total_bytes)} in {duration(growth.observed_s)} "
-                "and shows no sign of levelling off."
+                f"It has grown by {byte_size(growth.total_bytes)} in {duration(growth.observed_s)}"
+                + (
+                    ". A cache that is filling looks the same, so it may level off."
+                    if may_level_off
+                    else " and shows no sign of levelling off."
+                )
             ],
-            advice=_ADVICE,
+            bytes=round(growth.total_bytes),
+            advice=_SHM_ADVICE if memory == "shm" else _ADVICE,
             resource="device" if memory == "gpu" else "host",
-            confidence="high",
+            confidence="low" if may_level_off else "high",
             since_step=growth.since_step,
         )
         if limit and left_s is not None:
-            owner = "GPU" if limit.kind == "gpu" else limit.kind
+            owner = {"gpu": "the GPU", "shm": "/dev/shm"}.get(limit.kind, f"the {limit.kind}")
             finding.evidence.append(
-                f"At this rate the {owner}'s {byte_size(limit.limit_bytes)} run out in "
+                f"At this rate {owner}'s {byte_size(limit.limit_bytes)} run out in "
                 f"{duration(left_s)}."
             )
-        if memory != "loader":
+        if memory == "loader":
+            _name_copying(finding, growth, run.ranks[worst])
+        elif memory != "shm":
             _name_operator(finding, growth, seen.get(worst, Seen()).kept_bytes)
         yield Leak(
             finding,
@@ -103,6 +124,11 @@ def leaks(run: RunHistory, seen: Mapping[int, Seen]) -> Iterator[Leak]:
                 seconds_to_limit=None if left_s is None else round(left_s, 1),
             ),
         )
+
+
+def has_gone_far(observed_s: float, left_s: float | None) -> bool:
+    """Return whether growth has used up a quarter of the room, which a cache seldom does."""
+    return left_s is not None and observed_s >= left_s / 3
 
 
 def growth_of(run: RunHistory, history: HistoryDigest, memory: Memory) -> Growth | None:
@@ -169,9 +195,10 @@ def _first_limit(
     known: dict[tuple[object, ...], MemoryLimit] = {}
     for rank, growth in (item for ranks in growths for item in ranks.items()):
         for limit in run.ranks[rank].limits:
-            if (limit.kind == "gpu") == (memory == "gpu"):
+            if limit.kind == memory or not _OWN_LIMITS & {limit.kind, memory}:
                 key = (rank if memory == "gpu" else run.nodes.get(rank), limit.kind, limit.name)
-                rates[key] += growth.bytes_per_s
+                # Each rank sees all of /dev/shm's growth.
+                rates[key] = growth.bytes_per_s + rates[key] * (memory != "shm")
                 known[key] = _at_peak(limit, run.ranks[rank], seen.get(rank, Seen()))
     left_s = {key: max(known[key].free_bytes, 0) / rate for key, rate in rates.items()}
     first = min(left_s, key=left_s.__getitem__, default=None)
@@ -182,9 +209,19 @@ def _at_peak(limit: MemoryLimit, history: HistoryDigest, seen: Seen) -> MemoryLi
     """Return a GPU's limit with what is free in mid-step, when the activations are alive."""
     if limit.kind != "gpu":
         return limit
-    peaks = [size for _, _, size in history.column("gpu_peak_bytes")]
-    free_bytes = limit.limit_bytes - peaks[-1] if peaks else seen.free_bytes
+    peak_bytes = history.gpu_peak_bytes
+    free_bytes = limit.limit_bytes - peak_bytes if peak_bytes else seen.free_bytes
     return replace(limit, free_bytes=round(min(free_bytes or limit.free_bytes, limit.free_bytes)))
+
+
+def _name_copying(finding: Finding, growth: Growth, history: HistoryDigest) -> None:
+    copied = [size for _, _, size in history.column("loader_copied_bytes")]
+    if copied and copied[-1] >= growth.total_bytes / 2:
+        finding.evidence.append(
+            f"The workers have copied {byte_size(copied[-1])} of the rank's pages on write "
+            "(copy-on-write), which their resident size does not show."
+        )
+        finding.advice = _COPY_ADVICE
 
 
 def _name_operator(finding: Finding, growth: Growth, kept_bytes: Mapping[str, int]) -> None:

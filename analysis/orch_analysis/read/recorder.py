@@ -1,8 +1,6 @@
 """Reads the dumps of PyTorch's flight recorder, as pickles or as JSON."""
 
-import pickle
 import re
-import struct
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Annotated, Any
@@ -11,17 +9,15 @@ import msgspec
 from msgspec import Meta, Struct
 
 from orch_analysis.errors import InputError
+from orch_analysis.read import pickles
 from orch_analysis.read.files import MAX_RANK, decode_text
 from orch_analysis.schema.hang import DEFAULT_GROUP, Group, Operation, Recorder
-from orch_analysis.schema.stacks import Frame, Stack
 from orch_analysis.stacks.code import UserCode
 
 MAX_BYTES = 128 << 20
 MAX_ENTRIES = 4096
-MAX_FRAMES = 200
 MAX_PENDING = 128
 LATEST_COUNT = 32
-PICKLE_MAGIC = b"\x80"
 
 _P2P = re.compile(r"(send|recv) \d+(?:->|<-)(\d{1,7})")
 _Count = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
@@ -97,8 +93,8 @@ def read_recorder(dumps: Sequence[bytes], name: str) -> Recorder:
 
 
 def _decode(data: bytes) -> _Dump:
-    is_pickle = data.startswith(PICKLE_MAGIC)
-    document = load_plain(data) if is_pickle else msgspec.json.decode(decode_text(data))
+    is_pickle = data.startswith(pickles.MAGIC)
+    document = pickles.load_plain(data) if is_pickle else msgspec.json.decode(decode_text(data))
     if not (isinstance(document, dict) and {"entries", "pg_config"} & document.keys()):
         raise ValueError("it has no `entries`")
     # JSON dumps write some numbers as strings.
@@ -210,113 +206,8 @@ def _sizes(sizes: Any) -> str:
 
 def _sites(entries: list[_Entry]) -> list[str | None]:
     """Return the line of the user's code that issued each entry."""
-    listed = [e.frames[:MAX_FRAMES] if isinstance(e.frames, list) else [] for e in entries]
-    # A pickle holds each frame once, so identity finds the few distinct stacks cheaply.
-    keys = [tuple(map(id, frames)) for frames in listed]
-    stacks = {key: _stack(frames) for key, frames in dict(zip(keys, listed, strict=True)).items()}
-    code = UserCode(set(stacks.values()))
-    frames = {key: code.deepest(stack) for key, stack in stacks.items()}
-    return [frame.location if (frame := frames[key]) else None for key in keys]
-
-
-def _stack(innermost_first: list[Any]) -> Stack:
-    return tuple(
-        Frame(name, file, line)
-        for frame in reversed(innermost_first)
-        if isinstance(frame, dict)
-        and isinstance(name := frame.get("name"), str)
-        and isinstance(file := frame.get("filename"), str)
-        and isinstance(line := frame.get("line"), int)
-    )
-
-
-# What follows loads a pickle that holds only plain data.
-_GETS = {pickle.BINGET: "B", pickle.LONG_BINGET: "<I"}
-_PUTS = {pickle.BINPUT: "B", pickle.LONG_BINPUT: "<I"}
-_NUMBERS = {pickle.BININT1: "B", pickle.BININT2: "<H", pickle.BININT: "<i", pickle.BINFLOAT: ">d"}
-_TEXTS = {pickle.SHORT_BINUNICODE: "B", pickle.BINUNICODE: "<I", pickle.LONG1: "B"}
-_HEADERS = {pickle.PROTO: "B", pickle.FRAME: "<Q"}
-_ARGUMENTS = {
-    code[0]: (struct.Struct(layout).unpack_from, struct.calcsize(layout))
-    for code, layout in (_GETS | _PUTS | _NUMBERS | _TEXTS | _HEADERS).items()
-}
-_GET, _PUT, _NUMBER, _TEXT = (b"".join(codes) for codes in (_GETS, _PUTS, _NUMBERS, _TEXTS))
-_CONSTANTS = {pickle.NONE: None, pickle.NEWTRUE: True, pickle.NEWFALSE: False}
-_TUPLES = {pickle.EMPTY_TUPLE: 0, pickle.TUPLE1: 1, pickle.TUPLE2: 2, pickle.TUPLE3: 3}
-
-
-def load_plain(data: bytes) -> Any:
-    """Load a pickle of plain data at a cost that follows its size, or raise a ValueError.
-
-    Python's own loader can run code. Even with that turned off, a few damaged bytes can make it
-    allocate gigabytes or hash a structure for ever.
-    """
-    try:
-        return _unpickle(data)
-    except (IndexError, KeyError, TypeError, AttributeError, struct.error):
-        raise ValueError("the pickle is cut off or damaged") from None
-
-
-def _unpickle(data: bytes) -> Any:
-    stack: list[Any] = []
-    marks: list[int] = []
-    memo: dict[int, Any] = {}
-    offset = 0
-    while True:
-        code = data[offset]
-        offset += 1
-        if code not in _ARGUMENTS:
-            if code == pickle.STOP[0]:
-                return stack.pop()
-            _apply_opcode(data[offset - 1 : offset], stack, marks, memo)
-            continue
-        unpack, size = _ARGUMENTS[code]
-        (argument,) = unpack(data, offset)
-        offset += size
-        if code in _GET:
-            stack.append(memo[argument])
-        elif code in _NUMBER:
-            stack.append(argument)
-        elif code in _PUT:
-            memo[argument] = stack[-1]
-        elif code in _TEXT:
-            raw = data[offset : offset + argument]
-            offset += argument
-            if code == pickle.LONG1[0]:
-                stack.append(int.from_bytes(raw, "little", signed=True))
-            else:
-                stack.append(raw.decode(errors="replace"))
-
-
-def _apply_opcode(code: bytes, stack: list[Any], marks: list[int], memo: dict[int, Any]) -> None:
-    match code:
-        case pickle.MARK:
-            marks.append(len(stack))
-        case pickle.EMPTY_DICT:
-            stack.append({})
-        case pickle.SETITEMS | pickle.SETITEM:
-            items = _pop(stack, marks.pop() if code == pickle.SETITEMS else -2)
-            if not {str, int}.issuperset(map(type, items[::2])):
-                raise ValueError("the pickle has a key that is not text")
-            stack[-1].update(zip(items[::2], items[1::2], strict=False))
-        case pickle.EMPTY_LIST:
-            stack.append([])
-        case pickle.APPENDS | pickle.APPEND:
-            items = _pop(stack, marks.pop() if code == pickle.APPENDS else -1)
-            stack[-1].extend(items)
-        case pickle.MEMOIZE:
-            memo[len(memo)] = stack[-1]
-        case pickle.TUPLE:
-            stack.append(tuple(_pop(stack, marks.pop())))
-        case _ if code in _TUPLES:
-            stack.append(tuple(_pop(stack, len(stack) - _TUPLES[code])))
-        case _ if code in _CONSTANTS:
-            stack.append(_CONSTANTS[code])
-        case _:
-            raise ValueError("the pickle holds more than plain data, and loading it could run code")
-
-
-def _pop(stack: list[Any], start: int) -> list[Any]:
-    items = stack[start:]
-    del stack[start:]
-    return items
+    stacks = list(map(pickles.Stacks().of, (entry.frames for entry in entries)))
+    distinct = {id(stack): stack for stack in stacks}
+    code = UserCode(distinct.values())
+    frames = {key: code.deepest(stack) for key, stack in distinct.items()}
+    return [frame.location if (frame := frames[id(stack)]) else None for stack in stacks]

@@ -22,7 +22,7 @@ from orch_analysis.spans import Ints
 from orch_analysis.stacks.code import Framework
 
 # Raise this whenever a field or its meaning changes.
-DIGEST_VERSION = 10
+DIGEST_VERSION = 11
 _HEADER = f"orch-digest {DIGEST_VERSION}\n".encode()
 _CHECKSUM_BYTES = 4
 _BODY_AT = len(_HEADER) + _CHECKSUM_BYTES
@@ -283,6 +283,8 @@ class HistoryOutline(Struct, kw_only=True):
     """Three rows: each reading's step, its bytes on the host with the loader's, and on the GPU."""
     gains_bytes: dict[Memory, int]
     """How far each memory's last reading is above its lowest."""
+    gpu_peak_bytes: tuple[int, int] | None = None
+    """The peak of its tensors, and the GPU's size."""
 
 
 class Outline(Struct, kw_only=True):

@@ -53,7 +53,11 @@ def history_outline(history: HistoryDigest) -> HistoryOutline:
     bends = [at for at in range(len(edges)) if len(set(totals[max(at - 1, 0) : at + 2])) > 1]
     host, loader, gpu = (
         {step: size for step, _, size in history.column(f"{memory}_bytes")}
-        for memory in get_args(Memory)
+        for memory in ("host", "loader", "gpu")
+    )
+    peak_bytes, totals_bytes = (
+        history.gpu_peak_bytes,
+        [one.limit_bytes for one in history.limits if one.kind == "gpu"],
     )
     sizes = [
         (step, host.get(step, 0) + loader.get(step, 0), gpu.get(step, 0))
@@ -66,6 +70,7 @@ def history_outline(history: HistoryDigest) -> HistoryOutline:
         own_steps=[(edges[at], totals[at]) for at in bends],
         memory=np.array(sizes, dtype=np.uint64).clip(max=2**62).astype(np.int64).reshape(-1, 3).T,
         gains_bytes={memory: _gain_bytes(history, memory) for memory in get_args(Memory)},
+        gpu_peak_bytes=(peak_bytes, totals_bytes[0]) if peak_bytes and totals_bytes else None,
     )
 
 

@@ -37,6 +37,8 @@ class Finding(Struct, kw_only=True):
     """The step at which it began, if that is on record."""
     every_steps: int | None = None
     """Its period, if it recurs. `cost_ms` is then the mean over all steps."""
+    bytes: int | None = None
+    """For memory: how much the cause holds."""
 
 
 class Share(Struct, kw_only=True):

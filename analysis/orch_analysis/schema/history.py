@@ -18,8 +18,8 @@ RANK_HISTORY = "history.json.gz"
 FROZEN = "(not running)"
 IN_NATIVE_CODE = "(running native code)"
 
-Memory = Literal["host", "loader", "gpu"]
-LimitKind = Literal["node", "cgroup", "gpu"]
+Memory = Literal["host", "loader", "gpu", "shm"]
+LimitKind = Literal["node", "cgroup", "gpu", "shm"]
 MarkKind = Literal["slower", "faster", "stall", "recurring"]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 _Positive = Annotated[int, Meta(ge=1, le=2**62)]
@@ -98,6 +98,11 @@ class Course(Struct, kw_only=True):
     """The stacks of the step that has not ended, at even intervals."""
     is_recent_only: bool = False
     """The job has turned its history off, so this has only its latest steps, with no stacks."""
+
+    @property
+    def gpu_peak_bytes(self) -> int | None:
+        """The most that its tensors have lately held. The job may be resetting that counter."""
+        return max((size for _, _, size in self.column("gpu_peak_bytes")[-8:]), default=None)
 
     def column(self, name: str) -> list[tuple[int, int, int]]:
         """Return the step, the time and the value of each reading of a series."""

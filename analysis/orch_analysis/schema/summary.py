@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from orch_analysis.schema.findings import Finding, Share
 from orch_analysis.schema.history import History
+from orch_analysis.schema.memory import GpuMemory
 from orch_analysis.schema.metrics import NodeSummary, ProcessSummary
 from orch_analysis.schema.stacks import Role
 
@@ -265,6 +266,15 @@ class Flops(Struct, kw_only=True):
     roofline: Roofline | None = None
 
 
+class Headroom(Struct, kw_only=True):
+    """The memory of the fullest GPU."""
+
+    rank: int
+    used_bytes: int
+    """The peak of its tensors, or with no agent, all that is in use."""
+    total_bytes: int
+
+
 class Summary(Struct, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     session: SessionInfo | None = None
@@ -301,6 +311,9 @@ class Summary(Struct, kw_only=True):
     flops: Flops | None = None
     gpu_busy_pct: float | None = None
     """The share of a usual, unprofiled step in which the median rank's GPU works."""
+    gpu_headroom: Headroom | None = None
+    memory: GpuMemory | None = None
+    """Only for a crash by lack of GPU memory, and for the report of `orch memory`."""
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Summary"], tuple[bytes]]:
         """Pickle as JSON, in which a large summary passes between processes five times faster."""

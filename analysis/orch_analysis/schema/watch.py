@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from orch_analysis.schema.findings import Finding
 from orch_analysis.schema.history import Count, RankHistory
+from orch_analysis.schema.memory import RankVerdict
 from orch_analysis.schema.records import Boundary
 
 IncidentKind = Literal["slowdown", "stall", "hang", "crash", "memory_growth"]
@@ -24,6 +25,8 @@ class Raised(Struct, kw_only=True):
     name: _Text
     message: _Text
     frames: Frames
+    context: "Raised | None" = None
+    """The first exception, if this one was raised while that was being handled."""
 
 
 class Pulse(Struct, kw_only=True):
@@ -40,6 +43,8 @@ class Pulse(Struct, kw_only=True):
     is_exiting: bool = False
     """Python is shutting down."""
     raised: Raised | None = None
+    memory_errors: Count = 0
+    """How often its GPU has run out of memory, whether or not the job caught the error."""
 
 
 class Ending(Struct, kw_only=True):
@@ -56,6 +61,8 @@ class Ending(Struct, kw_only=True):
     """Whether the kernel's out-of-memory killer acted on the node at that moment."""
     had_launcher: bool | None = None
     """Whether its parent was still running."""
+    memory: RankVerdict | None = None
+    """What filled its GPU, if that is why it ended."""
 
 
 class KeptRank(Struct, kw_only=True):

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from orch_analysis.history.memory import Leak
+from orch_analysis.history.memory import Leak, has_gone_far
 from orch_analysis.history.past import Past
 from orch_analysis.ledger import limits
 from orch_analysis.ledger.loss import Loss
@@ -121,7 +121,9 @@ def _pressing_leaks(past: Past) -> Iterator[Leak]:
         # have gone far, unless it began later and is urgent.
         left_s, observed_s = leak.growth.seconds_to_limit, leak.growth.observed_s
         is_new = leak.finding.since_step is not None and observed_s >= _LEAST_GROWTH_S
-        if left_s is not None and (observed_s >= left_s / 3 or (is_new and left_s <= _URGENT_S)):
+        if left_s is not None and (
+            has_gone_far(observed_s, left_s) or (is_new and left_s <= _URGENT_S)
+        ):
             yield leak
 
 

@@ -73,7 +73,7 @@ def _progress(job: Job, launch: Launch | None) -> tuple[State, str]:
 def _not_running(watcher: Watcher, incidents: list[Incident]) -> Iterator[JobHealth]:
     for (scope, name), launch in reversed(watcher.ended.items()):
         nodes = {rank: process.node for rank, process in launch.run.ranks.items()}
-        sentence, _ = outcome(launch.endings, nodes)
+        sentence = outcome(launch.endings, nodes).sentence
         yield JobHealth(name=name, scope=scope, state="ended", detail=sentence)
     for one in incidents:
         yield JobHealth(name=one.job, scope=one.scope, state="unknown", detail="It is on no node.")

@@ -21,6 +21,7 @@ from orch.sessions.controller import Controller
 from orch.sessions.doctor import examine_cluster
 from orch.sessions.history import FoundRun, find_run, job_history
 from orch.sessions.lifecycle import SessionRun
+from orch.sessions.memory import job_memory
 from orch.sessions.stored import LocalSessions
 from orch_analysis.schema.hang import MAX_PATIENCE_S
 from orch_analysis.schema.service import Checkup, State
@@ -101,6 +102,14 @@ def stretch(
 ) -> Response:
     """Some steps of that history with their stack samples, as `orch compare` takes them."""
     return json_of(run_of(spec, controller, caller).stretch(range(first_step, end_step)))
+
+
+@router.post("/memory", tags=["jobs"])
+def memory(spec: SessionSpec, controller: TheController, caller: TheCaller) -> Response:
+    """What fills the GPUs of the spec's job, or did when it ran out of memory."""
+    store = controller.archive.store
+    caller.details.append(spec.job or spec.run or "")
+    return json_of(job_memory(store, spec, controller.select, controller.memories, caller.scopes))
 
 
 def run_of(spec: SessionSpec, controller: Controller, caller: Caller) -> FoundRun:

@@ -23,6 +23,7 @@ _COMMANDS = {
     "profile": "profile.command",
     "history": "jobs.history",
     "hang": "jobs.hang",
+    "memory": "memory.memory",
     "stop": "jobs.stop",
     "cancel": "jobs.cancel",
     "schedules": "jobs.schedules",

@@ -13,6 +13,7 @@ from orch_analysis.reduce.digest import RankDigest
 from orch_analysis.reduce.metrics import NodeDigest, Series
 from orch_analysis.schema.exports import CallNode
 from orch_analysis.schema.history import History, MarkKind
+from orch_analysis.schema.memory import GpuMemory
 from orch_analysis.schema.metrics import GpuSummary
 from orch_analysis.schema.stacks import ROLES, Role, StackDigest
 from orch_analysis.schema.summary import RankSummary, Summary
@@ -86,6 +87,7 @@ class Flame(Struct, kw_only=True):
     title: str
     note: str
     against: str = "the peers"
+    measure: str = "time"
     frames: list[tuple[str, str, bool]]
     """A function, its file and line, and whether it is the user's own."""
     boxes: list[tuple[int, int, float, float | None]]
@@ -253,6 +255,14 @@ def _flame(title: str, role: Role, ours: _Ranks, peers: _Ranks | None = None) ->
         if len(group) > _MAX_POOLED
     ]
     return flame_of(title, digest_tree(_pooled(ours), _pooled(peers), role), " ".join(notes))
+
+
+def memory_flames(memory: GpuMemory | None) -> list[Flame]:
+    if memory is None or memory.tree is None:
+        return []
+    return [
+        replace(flame_of(f"Rank {memory.tree_rank}", memory.tree, ""), measure="tensors' bytes")
+    ]
 
 
 def flame_of(title: str, root: CallNode, note: str, peers_scale: float = 1) -> Flame:

@@ -15,8 +15,8 @@ import msgspec
 from markupsafe import Markup
 
 from orch.collector import collector_paused
-from orch.present import tables, verdict
-from orch.present.figures import Figures, run_charts, step_map
+from orch.present import memory, tables, verdict
+from orch.present.figures import Figures, memory_flames, run_charts, step_map
 from orch_analysis import wording
 from orch_analysis.schema.summary import Summary
 from orch_analysis.wording import counted, number, ranges
@@ -51,9 +51,11 @@ def render_report(
             "steps": step_map(summary),
             "flames": figures.flames,
             "charts": figures.charts,
+            "memory_flames": memory_flames(summary.memory),
         },
         verdict=verdict,
         tables=tables,
+        memory=memory,
         whole=None,
     )
 

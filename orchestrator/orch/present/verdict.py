@@ -7,12 +7,19 @@ from typing import Literal, NamedTuple
 
 from orch_analysis.schema.findings import Finding, Share
 from orch_analysis.schema.history import History, HistoryMark
+from orch_analysis.schema.memory import GpuMemory, label
 from orch_analysis.schema.records import STEP_CUT
 from orch_analysis.schema.summary import FAILED, Summary
-from orch_analysis.wording import counted, duration, ms, number, numbered, some_of
+from orch_analysis.wording import byte_size, counted, duration, ms, number, numbered, some_of
 
 # Half of this is what launching, waiting for peers and a loop's own code take in a healthy job.
 _MUCH = 0.2
+MOMENTS = {
+    "error": "at the error",
+    "peak": "at the recorded peak",
+    "snapshot": "at the snapshot",
+    "step": "at a step's peak",
+}
 
 
 class ShownStack(NamedTuple):
@@ -146,6 +153,8 @@ def _checked_window(summary: Summary) -> list[str]:
 
 def no_finding(summary: Summary) -> str:
     """Return the headline of a summary with no finding. It claims no more than was measured."""
+    if summary.memory:
+        return memory_headline(summary.memory)
     if summary.stack_groups and summary.warnings:
         # The first warning of a hang check says why it blames no rank.
         return summary.warnings[0]
@@ -179,6 +188,15 @@ def no_finding(summary: Summary) -> str:
     return "Nothing stands out."
 
 
+def memory_headline(memory: GpuMemory) -> str:
+    """Return what to say of GPU memory where there is no finding."""
+    fullest = max(memory.ranks, key=lambda one: one.held_bytes)
+    largest = max(fullest.held, key=fullest.held.__getitem__, default=None)
+    most = f", and the largest part is {label(largest)}" if largest else ""
+    held = byte_size(fullest.held_bytes)
+    return f"Rank {fullest.rank} holds {held} {MOMENTS[fullest.moment]}{most}."
+
+
 def coverage(summary: Summary) -> str:
     """Return one sentence on the job, ranks and steps that the summary covers."""
     seen = sum(rank.status in ("ok", "partial") for rank in summary.ranks)
@@ -197,6 +215,8 @@ def coverage(summary: Summary) -> str:
         parts.append(f"GPU {summary.gpu_busy_pct:.0f}% busy")
     if summary.flops and summary.flops.peak_pct is not None:
         parts.append(f"MFU {summary.flops.peak_pct:.1f}%")
+    if room := summary.gpu_headroom:
+        parts.append(f"GPU memory {number(room.used_bytes / 1e9)} of {byte_size(room.total_bytes)}")
     return f"{', '.join(parts)}." if parts else ""
 
 

@@ -20,6 +20,7 @@ from orch.settings import load_settings
 from orch_analysis.schema.compare import Stretch
 from orch_analysis.schema.hang import MAX_PATIENCE_S
 from orch_analysis.schema.history import JobHistory
+from orch_analysis.schema.memory import GpuMemory
 from orch_analysis.schema.service import Check, Checkup, Job, Progress, Schedule, State
 from orch_analysis.schema.watch import Incident, Watched
 from orch_storage import layout, watching
@@ -90,6 +91,18 @@ class Client:
         from orch.sessions.history import job_history
 
         return job_history(self._connection.archive.store, self._find_run(spec))
+
+    def memory(
+        self, job: str | None = None, *, run: str | None = None, scope: str | None = None
+    ) -> GpuMemory:
+        """Return what fills each rank's GPU now, or did when the job ran out of memory."""
+        spec = make_spec(job, {"run": run, "scope": scope})
+        if not self._connection.is_embedded:
+            return self._connection.controller().ask("POST", "/memory", GpuMemory, json=_body(spec))
+        from orch.sessions.memory import job_memory
+        from orch_workers.monitor.memory import read_memories
+
+        return job_memory(self._connection.archive.store, spec, _select_here, read_memories)
 
     def watch(self, job: str, *, scope: str | None = None, off: bool = False) -> Watched:
         """Have `orch up` watch a job for incidents, or stop. The job need not be running."""
@@ -278,11 +291,7 @@ class Client:
         from orch.sessions.history import find_run
         from orch_workers.monitor.histories import read_histories
 
-        def find(spec: SessionSpec) -> Selection:
-            # Elsewhere no job runs, and a stored history can still be read.
-            return select(spec, _local_ranks() if sys.platform == "linux" else [])
-
-        return find_run(self._connection.archive.store, spec, find, read_histories)
+        return find_run(self._connection.archive.store, spec, _select_here, read_histories)
 
     def _service(self, what: str = "Schedules need") -> Http:
         if self._connection.is_embedded:
@@ -291,6 +300,11 @@ class Client:
                 "`orch up`, or set ORCH_ADDRESS."
             )
         return self._connection.controller()
+
+
+def _select_here(spec: SessionSpec) -> Selection:
+    # Elsewhere no job runs, and a stored history can still be read.
+    return select(spec, _local_ranks() if sys.platform == "linux" else [])
 
 
 def _local_ranks() -> list[discovery.RankProcess]:

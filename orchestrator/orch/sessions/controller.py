@@ -7,13 +7,14 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 from orch.errors import InputError, OrchError
-from orch.sessions.cluster import Args, Cluster
+from orch.sessions.cluster import CALL_TIMEOUT_S, Args, Cluster
 from orch.sessions.hang import HangRun, watch_for_hang
 from orch.sessions.history import Histories
 from orch.sessions.lifecycle import Clock
+from orch.sessions.memory import Memories
 from orch.sessions.profile import ProfileRun
 from orch.sessions.publish import new_manifest
 from orch.sessions.queue import Context, QueuedRun
@@ -26,9 +27,11 @@ from orch_storage.errors import StoreError
 from orch_storage.layout import Scopes, is_within
 from orch_storage.manifest import Manifest
 from orch_workers.discovery import RankProcess
+from orch_workers.monitor.memory import WAIT_S
 from orch_workers.spec import SessionSpec
 from orch_workers.worker import Worker
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 RECOVER_EVERY_S = 5
@@ -103,10 +106,11 @@ class Controller:
 
     def histories(self, ranks: dict[int, RankProcess]) -> Histories:
         """Ask the ranks' agents for their histories."""
-        nodes = by_node(ranks)
-        replies = self.cluster.call_each(Worker.histories, {n: (own,) for n, own in nodes.items()})
-        lost = {rank: why for node, why in replies.errors.items() for rank in nodes[node]}
-        return lost | {r: one for some in replies.values.values() for r, one in some.items()}
+        return self._ask_ranks(Worker.histories, ranks, CALL_TIMEOUT_S)
+
+    def memories(self, ranks: dict[int, RankProcess]) -> Memories:
+        """Ask the ranks' agents what fills their GPUs."""
+        return self._ask_ranks(Worker.memories, ranks, CALL_TIMEOUT_S + WAIT_S)
 
     def watch_for_hang(self, run: Run, patience_s: float) -> HangCheck:
         """Look for a hang outside any session, which needs no store."""
@@ -203,6 +207,18 @@ class Controller:
                 self.clock.wait(self._closing, every_s() if callable(every_s) else every_s)
 
         threading.Thread(target=loop, name=f"orch-{chore.__name__}", daemon=True).start()
+
+    def _ask_ranks(
+        self,
+        method: Callable[[Worker, dict[int, RankProcess]], dict[int, T | str]],
+        ranks: dict[int, RankProcess],
+        timeout_s: float,
+    ) -> dict[int, T | str]:
+        """Return each rank's answer, or the reason why it gave none."""
+        nodes = by_node(ranks)
+        replies = self.cluster.call_each(method, {n: (own,) for n, own in nodes.items()}, timeout_s)
+        lost = {rank: why for node, why in replies.errors.items() for rank in nodes[node]}
+        return lost | {r: one for some in replies.values.values() for r, one in some.items()}
 
     def _start(self, manifest: Manifest, selection: Selection) -> QueuedRun:
         run = _KINDS[manifest.kind](self._context, manifest, selection)

@@ -16,7 +16,7 @@ from orch_analysis.reduce.digest import HistoryDigest
 from orch_analysis.reduce.history import reduce_history
 from orch_analysis.schema.compare import Stretch
 from orch_analysis.schema.history import EarlierRun, JobHistory
-from orch_analysis.schema.watch import KeptHistories, KeptRank
+from orch_analysis.schema.watch import Ending, KeptHistories, KeptRank
 from orch_analysis.verdict.account import Account
 from orch_analysis.verdict.stretch import require_stretch
 from orch_analysis.wording import capitalised, name_ranks
@@ -51,6 +51,10 @@ class FoundRun:
     def running(cls, run: Run, histories: Histories) -> Self:
         nodes = {rank: process.node for rank, process in run.ranks.items()}
         return cls(run.names[0], run.scope, run.id, nodes, run.world_size, histories)
+
+    @property
+    def endings(self) -> dict[int, Ending]:
+        return {one.rank: one.ending for kept in self.files for one in kept.ranks if one.ending}
 
     def steps(self) -> RunHistory | None:
         """Return the histories of the ranks that have made steps, if any has."""
@@ -133,9 +137,9 @@ def _add_ending(history: JobHistory, found: FoundRun) -> None:
         False,
         f"It was last seen at {saved:%Y-%m-%d %H:%M:%S} UTC.",
     )
-    if endings := {rank.rank: rank.ending for rank in ranks if rank.ending}:
-        history.ending, crash = outcome(endings, found.nodes)
-        history.findings[:0] = [crash] if crash else []
+    if endings := found.endings:
+        ended = outcome(endings, found.nodes)
+        history.ending, history.findings[:0] = ended.sentence, ended.findings
         history.steps = max(history.steps, _steps(ranks))
 
 

@@ -222,7 +222,7 @@ class Detector:
 
     def _judge_end(self, launch: Launch) -> None:
         nodes = {rank: process.node for rank, process in launch.run.ranks.items()}
-        sentence, crash = outcome(launch.endings, nodes, launch.running)
+        sentence, crash, memory = ended = outcome(launch.endings, nodes, launch.running)
         is_open = [incident for incident in self._open(launch) if incident.kind != "crash"]
         # A hang ends in a crash when NCCL's watchdog fires, and that is the same trouble.
         is_known = any(one.kind == "hang" for one in is_open) or any(
@@ -231,7 +231,9 @@ class Detector:
         for incident in is_open:
             self._incidents.close(incident, sentence)
         if crash and not is_known:
-            summary = Summary(findings=[crash], world_size=launch.run.world_size)
+            summary = Summary(
+                findings=ended.findings, world_size=launch.run.world_size, memory=memory
+            )
             self._incidents.open(launch, Alarm("crash", crash), Evidence(summary))
         self.is_over = True
 

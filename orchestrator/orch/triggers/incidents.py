@@ -171,7 +171,7 @@ class Incidents:
         )
         manifest.incident = incident.id
         self._reports[incident.id] = manifest, evidence
-        incident.session, incident.findings = manifest.id, [incident.first_finding]
+        incident.session, incident.findings = manifest.id, evidence.summary.findings
 
     def _captured(self, session_id: str) -> Summary:
         """Wait for a session, whichever controller runs it, and return its summary."""

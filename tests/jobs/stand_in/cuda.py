@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
+from .allocator import Allocator
 from .gpu import Gpu
 from .kineto import Kineto
 
@@ -24,6 +25,7 @@ class Cuda:
         self.kineto = Kineto(self, ranks)
         self.calls, self.counts = [], Counter()
         self.memory = defaultdict(Counter)
+        self.allocator = Allocator(INDEX, GPU_BYTES, self.memory[INDEX])
         self.is_initialized = self.has_graphs = False
         self.capture = None
         self.error = None
@@ -105,7 +107,7 @@ class Parameter(torch.nn.Parameter):
 
 def install(folder, rank=0, ranks=1):
     cuda = Cuda(folder, rank, ranks)
-    gpu = cuda.gpu
+    gpu, allocator = cuda.gpu, cuda.allocator
 
     class Stream:
         def __init__(self, index):
@@ -175,8 +177,16 @@ def install(folder, rank=0, ranks=1):
         is_initialized=lambda: cuda.is_initialized,
         memory_stats_as_nested_dict=cuda.stats,
         memory_reserved=lambda index: cuda.memory[index]["reserved"],
+        mem_get_info=lambda index: (allocator.free_bytes, GPU_BYTES),
         synchronize=synchronize,
+        _lazy_call=lambda action: action(),
     )
+    vars(torch._C).update(
+        _cuda_attach_out_of_memory_observer=allocator.observers.append,
+        _cuda_record_memory_history=allocator.record,
+        _cuda_isHistoryEnabled=lambda: any(allocator.recordings[-1:]),
+    )
+    torch.cuda.memory._snapshot = allocator.snapshot
     torch._C._cuda_getCurrentRawStream = int
     torch._C._distributed_c10d._dump_nccl_trace = dump_recorder
     torch.version.cuda = "13.0"

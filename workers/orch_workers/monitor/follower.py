@@ -7,12 +7,14 @@ import time
 import psutil
 from msgspec.structs import replace
 
+from orch_analysis.history.endings import how_ended
 from orch_analysis.schema import records
 from orch_analysis.schema.history import RankHistory
 from orch_analysis.schema.watch import Ending, Pulse
 from orch_workers.agent_link import AgentError, AgentLink
 from orch_workers.discovery import RankProcess
 from orch_workers.host import proc
+from orch_workers.monitor.memory import AtError, verdict_at_end
 
 # Both fall on the wall clock's grid. Ranks then answer at the same moment, and a large job is not
 # held up by a different one in every step.
@@ -33,6 +35,7 @@ class Follower:
         self.pulse: Pulse | None = None
         self.history: RankHistory | None = None
         self.ending: Ending | None = None
+        self.at_error: AtError | None = None
         own = psutil.Process(process.pid)
         self.started_ns = round(own.create_time() * 1e9)
         self._parent: tuple[int, int] | None = None
@@ -76,10 +79,16 @@ class Follower:
         copy_at_s = 0.0
         while not self._is_dropped and not self._is_exiting:
             self._note(link.pulse(-time.time() % _PULSE_EVERY_S if self.pulse else 0))
+            self._copy_snapshot(link)
             is_young = self.history is None or not self.history.segments
             if is_young or self._is_exiting or time.time() >= copy_at_s:
                 copy_at_s = (time.time() // _COPY_EVERY_S + 1) * _COPY_EVERY_S
                 self.history = link.history()
+
+    def _copy_snapshot(self, link: AgentLink) -> None:
+        copied = self.at_error.pulse.memory_errors if self.at_error else 0
+        if self.pulse and self.pulse.memory_errors != copied:
+            self.at_error = AtError(link.memory(0)[0], self.pulse)
 
     def _note(self, pulse: Pulse) -> None:
         now_s, before = time.monotonic(), self.pulse
@@ -109,10 +118,13 @@ class Follower:
 
     def _end(self, time_ns: int, exit_code: int | None) -> None:
         kills = proc.oom_kills()
-        self.ending = Ending(
+        ending = Ending(
             time_ns=time_ns,
             pulse=self.pulse,
             exit_code=exit_code,
             was_out_of_memory=None if kills is None else kills != self._oom_kills,
             had_launcher=proc.is_running(*self._parent) if self._parent else None,
         )
+        if self.pulse and how_ended(ending) != "finished":
+            ending.memory = verdict_at_end(self.pulse, self.at_error)
+        self.ending = ending

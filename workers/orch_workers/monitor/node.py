@@ -194,7 +194,12 @@ class Monitor:
             )
             folder = layout.history_folder(first.process.scope, first.process.names[0], launch)
             key = layout.history_key(folder, self._node, self._own_id)
-            watching.save_histories(Store(self._orders.store_url), key, histories)
+            store = Store(self._orders.store_url)
+            for rank, one in followers.items():
+                if one.ending and one.ending.memory and one.at_error and one.at_error.data:
+                    store.write(f"{folder}/{layout.snapshot_name(rank)}", one.at_error.data)
+                    one.at_error = None
+            watching.save_histories(store, key, histories)
             self._saved[launch] = time.monotonic(), (stepped, ended)
         return is_final
 

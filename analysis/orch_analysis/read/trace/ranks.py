@@ -22,6 +22,7 @@ _RANK = re.compile(
     r"(?<!local)(?<!local[-_ ])(?<!node[-_ ])(?:(?<![a-z])|(?<=global))rank" + _NUMBER, re.I
 )
 _WORKER = re.compile(r"(?<![a-z])worker_?(\d{1,7})(?![\da-z])", re.I)
+_LAST_NUMBER = re.compile(r"(\d+)(?:\.[a-z]\w*)*$", re.I)
 
 T = TypeVar("T")
 
@@ -43,6 +44,14 @@ def rank_in_name(path: PurePath) -> int | None:
         if (match := pattern.search(text)) and int(match[1]) <= MAX_RANK:
             return int(match[1])
     return None
+
+
+def rank_at_end(path: PurePath) -> int | None:
+    """Return the rank that a path names, or else the number that ends its name, as in `dump_3`."""
+    rank, number = rank_in_name(PurePath(path.name)), _LAST_NUMBER.search(path.name)
+    if rank is None:
+        rank = int(number[1]) if number else rank_in_name(path)
+    return rank if rank is not None and rank < MAX_RANK else None
 
 
 def ranks_from_option(rank_from: str, names: Sequence[str]) -> dict[str, int]:

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from orch_analysis.errors import InputError
 from orch_analysis.hang.files import diagnose_files
-from orch_analysis.read.recorder import load_plain, read_recorder
+from orch_analysis.read.pickles import load_plain
+from orch_analysis.read.recorder import read_recorder
 
 GROUPS = {"0": [0, 1, 2, 3], "1": [0, 1], "2": [2, 3]}
 STEP = ["1 all_gather", "0 all_reduce"]
@@ -142,7 +143,9 @@ PLAIN = st.recursive(
 @settings(derandomize=True, deadline=None)
 @given(PLAIN, st.integers(2, pickle.HIGHEST_PROTOCOL))
 def test_plain_data_loads_as_with_pickle(value, protocol):
-    assert load_plain(pickle.dumps([value, value], protocol)) == [value, value]
+    assert load_plain(pickle.dumps([value, value], protocol)) == json.loads(
+        json.dumps([value, value])
+    )
 
 
 WHOLE = pickle.dumps(dump("0 barrier", "1 send 0->1?"), 2)

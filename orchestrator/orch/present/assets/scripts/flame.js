@@ -17,7 +17,7 @@ function showFlames(container, flames) {
     const flame = flames[(chosen = index)];
     root = callTree(flame, unfold.checked);
     key.replaceChildren(...flameLegend(root.peers === null ? null : flame.against));
-    note.textContent = `Width is the share of time. Click a frame to zoom. ${flame.note}`;
+    note.textContent = `Width is the share of ${flame.measure}. Click a frame to zoom. ${flame.note}`;
     zoom(graph, root);
   };
   const tabs = choices(
@@ -69,7 +69,8 @@ function callTree(flame, withAllOfTorch) {
   const path = [];
   for (const [depth, frame, share, peers] of flame.boxes) {
     const [name, place, own] = flame.frames[frame];
-    path[depth] = { name, place, own, share, peers, against: flame.against, callees: [] };
+    const { against, measure } = flame;
+    path[depth] = { name, place, own, share, peers, against, measure, callees: [] };
     path[depth - 1]?.callees.push(path[depth]);
   }
   return linked(withAllOfTorch ? path[0] : folded(path[0]), null);
@@ -130,7 +131,7 @@ function zoom(graph, focus) {
 function frameBox(node, left, width, role) {
   const peers =
     node.peers === null ? "" : `, against ${number(100 * node.peers)}% on ${node.against}`;
-  const share = `${number(100 * node.share)}% of the time${peers}`;
+  const share = `${number(100 * node.share)}% of the ${node.measure}${peers}`;
   const position = `top: ${node.depth * FRAME_PX}px; left: ${percent(left)}`;
   return html(
     "button",

@@ -23,6 +23,7 @@ if (byId("run-charts")) showRun(byId("run-charts"), data.run);
 if (byId("step-map")) showSteps(byId("step-map"), data.steps);
 if (byId("stage-map")) showStages(byId("stage-map"), data.steps);
 if (byId("flames")) leadToFrames(showFlames(byId("flames"), data.flames));
+if (byId("memory-flames")) leadToFrames(showFlames(byId("memory-flames"), data.memory_flames));
 if (byId("charts")) showMachines(byId("charts"), data.charts);
 document.querySelectorAll("table").forEach(enliven);
 

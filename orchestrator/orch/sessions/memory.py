@@ -1,0 +1,63 @@
+"""Says what fills a job's GPUs now, or what did when it ran out of memory."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+from orch.errors import InputError
+from orch.sessions.history import FoundRun, find_run
+from orch.sessions.runs import Selection
+from orch_analysis.memory.verdict import joined, of_endings
+from orch_analysis.schema.memory import GpuMemory, RankVerdict
+from orch_analysis.wording import capitalised, name_ranks
+from orch_storage import layout
+from orch_storage.layout import Scopes
+from orch_storage.store import Store
+from orch_workers.discovery import RankProcess
+from orch_workers.spec import SessionSpec
+
+Memories = Mapping[int, RankVerdict | str]
+"""Each rank's verdict, or the reason why it has none."""
+
+
+def job_memory(
+    store: Store,
+    spec: SessionSpec,
+    select: Callable[[SessionSpec], Selection],
+    read: Callable[[dict[int, RankProcess]], Memories],
+    scopes: Scopes = None,
+) -> GpuMemory:
+    memories: dict[int, RankVerdict | str] = {}
+
+    def ask(ranks: dict[int, RankProcess]) -> dict[int, str]:
+        memories.update(read(ranks))
+        return {}
+
+    found = find_run(store, spec, select, ask, scopes)
+    return _at_its_end(store, found) if found.folder else _now(found, memories)
+
+
+def _now(found: FoundRun, memories: Memories) -> GpuMemory:
+    reasons: dict[str, list[int]] = defaultdict(list)
+    for rank in range(max(found.world_size or 0, max(found.nodes) + 1)):
+        if isinstance(why := memories.get(rank, "it is on no node that answered"), str):
+            reasons[why].append(rank)
+    gaps = [
+        f"{capitalised(name_ranks(r))}: No snapshot, because {why}." for why, r in reasons.items()
+    ]
+    memory = joined({rank: own for rank, own in memories.items() if not isinstance(own, str)})
+    if not memory.ranks:
+        raise InputError(f"{gaps[0]} `orch history` shows the host's memory.")
+    memory.warnings[:0] = gaps
+    return memory
+
+
+def _at_its_end(store: Store, found: FoundRun) -> GpuMemory:
+    if (memory := of_endings(found.endings)) is None:
+        raise InputError(
+            f"Job {found.job!r} has ended, and no snapshot from an out-of-memory error is on "
+            "record. `orch history` says how it ended."
+        )
+    stored = set(store.names(found.folder or ""))
+    names = (layout.snapshot_name(one.rank) for one in memory.ranks)
+    memory.snapshots = [f"{store.url}/{found.folder}/{name}" for name in names if name in stored]
+    return memory
