@@ -23,6 +23,7 @@ from orch_agent.profilers import exclusive, gloo
 from orch_agent.profilers.base import Rank
 from orch_agent.steps.forward import ForwardSteps
 from orch_agent.steps.optimizer import OptimizerSteps
+from orch_agent.steps.resumed import STEPS_COMPARED, Resumption
 
 # Ranks that are given the agent one by one agree on their step numbers within this time.
 _INJECTION_S = 300
@@ -80,6 +81,10 @@ class Agent:
         """To be added to the step count at the next step."""
         self.is_abandoned = False
         self.farewell = Farewell()
+        self.first_step_ns: int | None = None
+        self.startup: dict[str, Any] | None = None
+        """Where the time to the first step went, as a follower saw it."""
+        self.resumption = Resumption()
         self._lock = thread.allocate_lock()
         self._forward_steps: ForwardSteps | None = None
         patches.in_child[self] = functools.partial(
@@ -106,7 +111,9 @@ class Agent:
             gloo.watch()
             exclusive.watch(self._give_way)
         if "automatic steps" not in self.torch_problems:
-            self._optimizer_steps = OptimizerSteps(self.graphs, lambda: self.on_step("optimizer"))
+            self._optimizer_steps = OptimizerSteps(
+                self.graphs, lambda: self.on_step("optimizer"), self._on_skip
+            )
 
     def watch_running_torch(self) -> None:
         """Hook into a torch that is in use, and find the profilers and graphs that it has made."""
@@ -131,7 +138,10 @@ class Agent:
             if self.renumber_by:
                 self._renumber()
             self.step += 1
+            self.farewell.step[0] = self.step
             boundary = {"step": self.step, "time_ns": time.monotonic_ns()}
+            if self.step <= STEPS_COMPARED:
+                self._note_start(boundary["time_ns"])
             capture = self.capture
             if capture is not None and self.step >= capture.plan.lead_in_step:
                 boundary["is_own"] = True
@@ -210,6 +220,10 @@ class Agent:
             self._forward_steps = None
             self._forget_forwards()
 
+    def _on_skip(self, was_skipped: bool) -> None:
+        subject = self.probes.subject
+        subject.skipped_updates = (subject.skipped_updates + 1) * was_skipped
+
     def _on_forward(self) -> None:
         self.on_step("forward")
         # The hook may have been running while another thread removed it.
@@ -261,6 +275,13 @@ class Agent:
         if source != "forward" and keeper.is_wanted():
             self._begin_history()
         return True
+
+    def _note_start(self, time_ns: int) -> None:
+        if self.step_source != "forward":
+            self.first_step_ns = self.first_step_ns or time_ns
+            with suppress_own(Exception):
+                leader = self._optimizer_steps.leader() if self._optimizer_steps else None
+                self.resumption.note(self.step, leader)
 
     def _renumber(self) -> None:
         """Shift the steps so far, unless a capture counts on their numbers."""
@@ -317,5 +338,5 @@ class Agent:
             if self.capture is not None:
                 self.capture.end_now("the rank exited")
                 self.capture.abandon()
-            if self._pid == posix.getpid() and self.farewell.followers:
+            if self._pid == posix.getpid():
                 self.farewell.say()

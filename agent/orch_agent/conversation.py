@@ -6,7 +6,17 @@ import sys
 from binascii import b2a_base64
 from os import environ
 
-from orch_agent import cuda, dynamo, files, stacks, threads, timing, torch_compat, torch_state
+from orch_agent import (
+    cuda,
+    dynamo,
+    files,
+    raised,
+    stacks,
+    threads,
+    timing,
+    torch_compat,
+    torch_state,
+)
 from orch_agent.agent import Agent
 from orch_agent.capture import Capture
 from orch_agent.errors import Refused, describe
@@ -14,6 +24,7 @@ from orch_agent.history.keeper import Keeper
 from orch_agent.link import protocol
 from orch_agent.link.protocol import CapturePlan, Message
 from orch_agent.native import Socket, posix, time
+from orch_agent.probes.base import Row
 from orch_agent.timing import Clock
 
 # A worker asks for progress several times a second, so this much silence means that it is gone.
@@ -32,6 +43,7 @@ _VARIABLES = (
 )
 _RECENT_BOUNDARIES = 32
 _LONGEST_WAIT_S = 30
+_STALLED_NS = 1_000_000_000
 _PULSE_BOUNDARIES, _PULSE_FRAMES, _LONGEST_PULSE_S = 8, 128, 5
 
 
@@ -60,7 +72,7 @@ class Conversation:
             while True:
                 self._send(self._answer(protocol.receive(self._connection)))
         finally:
-            self._agent.farewell.followers.discard(self)
+            self._agent.farewell.followers.pop(self, None)
             if self._allows_tracer:
                 stacks.allow_tracer(0)
             if self._capture is not None:
@@ -125,11 +137,23 @@ class Conversation:
         """Reply with the run's history, or where none is kept, with one of the recent steps."""
         history = self._agent.history or Keeper(self._agent.probes, self._agent.gc)
         record = history.to_json(Clock(), with_stacks=request.get("stacks", True))
-        return {**record, "is_recent_only": history is not self._agent.history}
+        found = self._agent.resumption
+        return {
+            **record,
+            "is_recent_only": history is not self._agent.history,
+            "startup": self._agent.startup,
+            "resumed": None if found.step is None else [found.step, found.is_by_optimizer],
+        }
+
+    def op_keep_startup(self, request: Message) -> Message:
+        """Keep a follower's account of the start-up, unless another saw more of it."""
+        given = [request["startup"], *filter(None, [self._agent.startup])]
+        self._agent.startup = max(given, key=lambda one: sum(one["seconds"].values()))
+        return {}
 
     def op_pulse(self, request: Message) -> Message:
         """Reply after `wait_s`, or as soon as Python begins to exit."""
-        self._agent.farewell.follow(self)
+        self._agent.farewell.follow(self, is_service=bool(request["is_service"]))
         self._agent.farewell.wait(min(float(request["wait_s"]), _LONGEST_PULSE_S))
         return _pulse(self._agent, Clock())
 
@@ -165,7 +189,7 @@ class Conversation:
 
         sequences = self._agent.probes.sequences
         before = sequences.read_all()
-        time.sleep(_QUIET_S)
+        time.sleep(0 if self._agent.farewell.has_begun else _QUIET_S)
         dumps = self._agent.graphs.outside_capture(dump) if sequences.read_all() == before else []
         return {"dumps": [b2a_base64(raw, newline=False).decode() for raw in dumps or ()]}
 
@@ -191,22 +215,39 @@ def _status(agent: Agent, clock: Clock) -> Message:
         "torch_problems": agent.torch_problems,
         "on_gpu": agent.probes.subject.gpu is not None,
         "allocations_per_step": agent.probes.per_step("gpu_allocations"),
+        "skipped_updates": agent.probes.subject.skipped_updates,
+        "handling": _handling(agent, recent),
         **torch_state.distributed(),
     }
 
 
+def _training_thread(agent: Agent) -> int:
+    return agent.thread_id or next(iter(threads.of_job()), 0)
+
+
+def _handling(agent: Agent, recent: list[Row]) -> Message | None:
+    """Return the exception that a rank which has stalled is in the midst of, if any."""
+    if recent and time.monotonic_ns() - recent[-1]["time_ns"] < _STALLED_NS:
+        return None
+    return raised.being_handled(_training_thread(agent))
+
+
 def _pulse(agent: Agent, clock: Clock) -> Message:
     recent = agent.probes.latest(_PULSE_BOUNDARIES)
-    thread_id = agent.thread_id or next(iter(threads.of_job()), 0)
     is_exiting = agent.farewell.has_begun
     return {
         "time_ns": clock.now_ns(),
         "step": agent.step,
         "boundaries": [agent.probes.to_json(boundary, clock) for boundary in recent],
-        "frames": [] if is_exiting else stacks.stack_of(thread_id)[-_PULSE_FRAMES:],
+        "frames": [] if is_exiting else stacks.stack_of(_training_thread(agent))[-_PULSE_FRAMES:],
         **(agent.history.memory() if agent.history else {}),
         "is_exiting": is_exiting,
         "raised": agent.farewell.exception,
+        "handling": None if is_exiting else _handling(agent, recent),
+        "first_step_ns": agent.first_step_ns and clock.unix_ns(agent.first_step_ns),
+        "step_descriptor": agent.farewell.step_descriptor,
+        "has_service": any(list(agent.farewell.followers.values())),
+        **torch_state.world(),
         "memory_errors": agent.memory.errors,
     }
 

@@ -1,35 +1,45 @@
-"""Tells a worker that follows the rank how Python is ending, while the agent can still answer."""
+"""Tells those who follow the rank how Python is ending, while the agent can still answer."""
 
 from __future__ import annotations
 
 import sys
-from traceback import walk_tb
+from mmap import mmap
+from os import environ
 from typing import Any
 
-from orch_agent import threads
-from orch_agent.native import thread
+from orch_agent import raised, threads
+from orch_agent.errors import suppress_own
+from orch_agent.link.protocol import RECORDED_VARIABLE, STEP_FILE
+from orch_agent.native import posix, thread, time
 
-# The longest that the rank's exit is delayed. A worker needs some milliseconds, and more for the
-# snapshot of an out-of-memory error.
+# The longest that the rank's exit is delayed. A follower needs some milliseconds, and more for what
+# it copies after an error.
 _MAX_DELAY_S, _MAX_DELAY_AFTER_ERROR_S = 0.25, 1
-_MAX_MESSAGE, _MAX_FRAMES = 2000, 128
+# `orch run` finds a new rank within this time.
+_FOUND_WITHIN_S = 2
 
 
 class Farewell:
     def __init__(self) -> None:
-        self.followers: set[object] = set()
+        self.followers: dict[object, bool] = {}
+        """For each, whether it is a service's."""
         self.has_begun = False
-        self._until_news = _held_lock()
         self.exception: dict[str, Any] | None = None
-        self._watches_child = False
+        self.step: Any = [0]
+        """Its one item is the step count. A follower can read it even after a kill."""
+        self.step_descriptor: int | None = None
+        self._until_news = _held_lock()
+        self._awaited_until_s = time.monotonic() + _FOUND_WITHIN_S * (RECORDED_VARIABLE in environ)
 
-    def follow(self, follower: object) -> None:
-        self.followers.add(follower)
-        # multiprocessing keeps a child's exception to itself, and a forked one skips `atexit`.
-        util = sys.modules.get("multiprocessing.util")
-        if util and util.process.parent_process() and not self._watches_child:
-            self._watches_child = True
-            util.Finalize(None, self.say, exitpriority=0)
+    def follow(self, follower: object, *, is_service: bool) -> None:
+        self.followers[follower] = is_service
+        if self._awaited_until_s:
+            self._awaited_until_s = 0
+            self._share_step()
+            # multiprocessing keeps a child's exception to itself, and a forked one skips `atexit`.
+            util = sys.modules.get("multiprocessing.util")
+            if util and util.process.parent_process():
+                util.Finalize(None, self.say, exitpriority=0)
 
     def wait(self, timeout_s: float) -> None:
         """Wait for that long, or until there is news, as when Python begins to exit."""
@@ -45,29 +55,25 @@ class Farewell:
         """Wake the followers, and wait briefly for them to hang up. Call it as the process ends."""
         if self.has_begun:
             return
-        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        if isinstance(error, SystemExit):
-            error = error.__context__ if error.code else None
-        self.exception = _described(error) if error else None
+        self.exception = raised.fatal()
         self.has_begun = True
         self.wake()
+        if self.exception and "RANK" in environ:
+            left_s = self._awaited_until_s - time.monotonic()
+            threads.wait_until(lambda: not self._awaited_until_s, left_s, 0.002)
         limit_s = _MAX_DELAY_AFTER_ERROR_S if self.exception else _MAX_DELAY_S
         threads.wait_until(lambda: not self.followers, limit_s, 0.002)
+
+    def _share_step(self) -> None:
+        with suppress_own(OSError, AttributeError):
+            descriptor = posix.memfd_create(STEP_FILE)
+            posix.ftruncate(descriptor, 8)
+            shared = memoryview(mmap(descriptor, 8)).cast("q")
+            shared[0] = self.step[0]
+            self.step, self.step_descriptor = shared, descriptor
 
 
 def _held_lock() -> Any:
     lock = thread.allocate_lock()
     lock.acquire()
     return lock
-
-
-def _described(error: BaseException) -> dict[str, Any]:
-    frames = [
-        (frame.f_code.co_filename, frame.f_code.co_name, line)
-        for frame, line in walk_tb(error.__traceback__)
-    ]
-    return {
-        "name": type(error).__name__,
-        "message": str(error)[:_MAX_MESSAGE].encode(errors="replace").decode(),
-        "frames": frames[-_MAX_FRAMES:],
-    }

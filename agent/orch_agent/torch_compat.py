@@ -27,6 +27,7 @@ _PLACES = {
     "optimizer_hook": ["torch.optim.optimizer:register_optimizer_step_post_hook"],
     "optimizer_hooks": ["torch.optim.optimizer:_global_optimizer_post_hooks"],
     "optimizer_wrapper": ["torch.optim.optimizer:Optimizer.profile_hook_step"],
+    "scaler": ["torch.amp.grad_scaler:GradScaler", "torch.cuda.amp.grad_scaler:GradScaler"],
     "module_call": [f"{_MODULE}:Module._call_impl"],
     "forward_pre_hooks": [f"{_MODULE}:_global_forward_pre_hooks"],
     "forward_hooks": [f"{_MODULE}:_global_forward_hooks"],
@@ -71,6 +72,7 @@ _PLACES = {
     "dump_nccl_recorder": [f"{_BINDINGS}:_dump_nccl_trace"],
 }
 
+SCALERS_STEP = "_maybe_opt_step"
 MEMORY_RECORDERS = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
 """The functions in `torch._C` through which a job records its allocations."""
 
@@ -145,6 +147,12 @@ def compilations() -> int | None:
     """Return how many frames torch.compile has compiled, or None if it is not loaded."""
     counters = find("dynamo_counters")
     return None if counters is None else int(counters.get("frames", {}).get("total", 0))
+
+
+def timeout_s(group: Any) -> float:
+    """Return how long a process group waits for a collective. With two backends, the shorter."""
+    backends = map(group._get_backend, group._device_types)
+    return float(min(backend.options._timeout.total_seconds() for backend in backends))
 
 
 def has_optimizer() -> bool:

@@ -94,6 +94,16 @@ def distributed() -> dict[str, Any]:
     return report
 
 
+def world() -> dict[str, Any]:
+    """Return the world's size and the default group's timeout, which the job may change."""
+    found: dict[str, Any] = {}
+    with contextlib.suppress(Exception):
+        if (module := c10d()) is not None:
+            found["world_size"] = module.get_world_size()
+            found["timeout_s"] = torch_compat.timeout_s(module.group.WORLD)
+    return found
+
+
 def _group_ranks() -> dict[str, list[int]]:
     module = c10d()
     if module is None:

@@ -184,7 +184,11 @@ def range_cprofile_name(rank: int, range_name: str) -> str:
 
 
 def flight_recorder_key(rank: int, number: int) -> str:
-    return f"{rank_folder(rank)}/flight-recorder-{number}-rank-{rank}"
+    return f"{rank_folder(rank)}/{flight_recorder_name(rank, number)}"
+
+
+def flight_recorder_name(rank: int, number: int) -> str:
+    return f"flight-recorder-{number}-rank-{rank}"
 
 
 def rank_of(key: str) -> int | None:

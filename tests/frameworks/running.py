@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from orch.cluster.environment import ray_environment
-from orch_workers.host.children import OWN_PROCESS_VARIABLE
+from orch_workers.host.own import OWN_PROCESS_VARIABLE
 from tests.support.live import JOB_PYTHON, LiveJob
 from tests.support.processes import free_port
 

@@ -12,7 +12,7 @@ from orch.cluster.environment import ray_environment
 from orch_analysis.schema.records import trace_name
 from orch_storage.layout import MERGED_CPROFILE, rank_folder
 from orch_workers.discovery import find_ranks
-from orch_workers.host.children import OWN_PROCESS_VARIABLE
+from orch_workers.host.own import OWN_PROCESS_VARIABLE
 from tests.support.captures import per_step, trace_events
 from tests.support.live import LiveJob
 from tests.support.processes import free_port

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,7 +15,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from orch_agent.link import protocol
-from orch_analysis.schema.history import RankHistory
+from orch_analysis.schema.hang import Raised
+from orch_analysis.schema.history import RankHistory, StartupRecord
 from orch_analysis.schema.records import AgentRecord, Boundary, finished, idle_s, step_spans
 from orch_analysis.schema.watch import Pulse
 from orch_workers.host import proc
@@ -55,6 +57,8 @@ class AgentStatus(Struct, kw_only=True):
     """The agent's features that the job's torch cannot support, each with the reason."""
     on_gpu: bool = False
     allocations_per_step: float | None = None
+    skipped_updates: Count = 0
+    handling: Raised | None = None
 
     @property
     def step_s(self) -> float | None:
@@ -138,6 +142,38 @@ def _uid_inside(pid: int, uid: int) -> int:
     return uid
 
 
+class SharedStep:
+    """A rank's step count in a memory file of its agent's, which can be read after a kill."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._descriptor: int | None = None
+
+    def open(self, theirs: int | None) -> None:
+        if self._descriptor is None and theirs is not None:
+            with contextlib.suppress(OSError):
+                # The job chooses that number, so its file is only named until it is known.
+                named = os.open(f"/proc/{self._pid}/fd/{theirs}", os.O_PATH)
+                own = Path(f"/proc/self/fd/{named}")
+                try:
+                    if (
+                        str(own.readlink()) == f"/memfd:{protocol.STEP_FILE} (deleted)"
+                        and own.is_file()
+                    ):
+                        self._descriptor = os.open(own, os.O_RDONLY)
+                finally:
+                    os.close(named)
+
+    def read(self) -> int | None:
+        if self._descriptor is None:
+            return None
+        return min(int.from_bytes(os.pread(self._descriptor, 8, 0), sys.byteorder), 2**62)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+
 class AgentLink:
     """A connection to an agent. Closing it ends its capture, and any failure closes it."""
 
@@ -204,9 +240,12 @@ class AgentLink:
     def history(self, *, with_stacks: bool = True) -> RankHistory:
         return self._ask("history", RankHistory, stacks=with_stacks)
 
-    def pulse(self, wait_s: float) -> Pulse:
+    def pulse(self, wait_s: float, *, is_service: bool) -> Pulse:
         """Return the rank's state after `wait_s`, or as Python exits."""
-        return self._ask("pulse", Pulse, wait_s=wait_s)
+        return self._ask("pulse", Pulse, wait_s=wait_s, is_service=is_service)
+
+    def keep_startup(self, record: StartupRecord) -> None:
+        self._ask("keep_startup", _Reply, startup=msgspec.to_builtins(record))
 
     def memory(self, wait_s: float) -> tuple[bytes, int]:
         """Return a pickled snapshot of GPU memory, and how often that has run out.

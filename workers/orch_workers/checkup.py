@@ -23,7 +23,7 @@ from orch_workers import discovery
 from orch_workers.agent_link import AgentError, AgentLink
 from orch_workers.discovery import RankProcess
 from orch_workers.host import proc
-from orch_workers.host.children import python_module
+from orch_workers.host.own import python_module
 from orch_workers.samplers import gpus, pyspy
 from orch_workers.samplers.base import NotApplicable
 

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from orch_analysis.reduce.digest import HistoryDigest
 from orch_analysis.schema.hang import RankSnapshot
 from orch_analysis.schema.memory import RankVerdict
@@ -50,7 +52,9 @@ class Worker:
         return discovery.find_processes(self._node, pids, pattern)
 
     def take_snapshots(self, ranks: dict[int, RankProcess]) -> list[RankSnapshot]:
-        return snapshot.take_snapshots(ranks)
+        snapshots = snapshot.take_snapshots(ranks)
+        errors = self._monitor.hardware_errors() if self._monitor else []
+        return [replace(one, hardware=errors) for one in snapshots]
 
     def save_dumps(self, ranks: dict[int, RankProcess], store: str, prefix: str) -> list[Artifact]:
         return snapshot.save_dumps(ranks, store, prefix)

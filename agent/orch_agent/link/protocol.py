@@ -16,8 +16,13 @@ from orch_agent.native import Socket
 
 VERSION = 3
 MAX_MESSAGE_BYTES = 64 << 20
+STEP_FILE = "orch-step"
+"""The name of the memory file that holds a rank's step count."""
+RECORDED_VARIABLE = "ORCH_RECORDED"
+"""Set by `orch run`, which is about to follow the job's ranks."""
 
 _ENCODER, _DECODER = JSONEncoder(separators=(",", ":")), JSONDecoder()
+_TEXT_ENCODER = JSONEncoder(separators=(",", ":"), ensure_ascii=False)
 _LENGTH = struct.Struct("!I")
 _CREDENTIALS = struct.Struct("iII")
 
@@ -86,7 +91,8 @@ def decode(raw: bytes) -> Any:
 
 
 def send(connection: Socket, message: Message) -> None:
-    body = encode(message)
+    # A path or a message that is not UTF-8 has surrogates, which are no valid JSON.
+    body = _TEXT_ENCODER.encode(message).encode(errors="replace")
     connection.sendall(_LENGTH.pack(len(body)) + body)
 
 

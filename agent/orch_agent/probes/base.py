@@ -21,6 +21,8 @@ class Subject:
         self.gpu: Gpu | None = None
         """None until the rank is seen to use one."""
         self.in_session = False
+        self.skipped_updates = 0
+        """How many in a row `GradScaler` has skipped."""
 
 
 class Probe:

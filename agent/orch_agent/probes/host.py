@@ -94,3 +94,11 @@ class Compilations(Probe):
 
     def each_second(self, reading: Row) -> None:
         reading["compilations"] = torch_compat.compilations()
+
+
+class SkippedUpdates(Probe):
+    """How many updates in a row `GradScaler` has skipped, if any."""
+
+    def each_second(self, reading: Row) -> None:
+        if self.subject.skipped_updates:
+            reading["skipped_updates"] = self.subject.skipped_updates

@@ -12,7 +12,7 @@ from orch_agent.errors import is_jobs, suppress_own
 from orch_agent.probes.base import Probe, Row, Subject
 from orch_agent.probes.gpu import Allocator, Frames, GpuClock
 from orch_agent.probes.groups import Sequences
-from orch_agent.probes.host import Compilations, CpuTime, HostMemory, LoaderMemory
+from orch_agent.probes.host import Compilations, CpuTime, HostMemory, LoaderMemory, SkippedUpdates
 from orch_agent.probes.threads import Threads
 
 PROBES = (
@@ -24,6 +24,7 @@ PROBES = (
     Allocator,
     Frames,
     Compilations,
+    SkippedUpdates,
     Threads,
 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from typing import Any, Callable
 
@@ -23,13 +24,16 @@ class OptimizerSteps:
     subclass that calls `super().step()`, and under DeepSpeed once for each group of parameters.
     """
 
-    def __init__(self, graphs: Graphs, on_step: Callable[[], None]) -> None:
+    def __init__(
+        self, graphs: Graphs, on_step: Callable[[], None], on_skip: Callable[[bool], None]
+    ) -> None:
+        """`on_skip` is told whether `GradScaler` skipped each update. That ends a step too."""
         self._graphs = graphs
         self._on_step = on_step
         self._graph_task_id = torch_compat.find("graph_task_id")
         self._autograd_nodes = torch_compat.find("autograd_nodes") or int
         self._step_wrapper = torch_compat.find("optimizer_wrapper")(int).__code__
-        self._leader: Callable[[], Any] = lambda: None
+        self.leader: Callable[[], Any] = lambda: None
         self._reentrant = WeakMap()
         self._leader_reenters = False
         self._others_in_a_row = 0
@@ -40,10 +44,13 @@ class OptimizerSteps:
         self._deferred = Patches()
         self._is_deferred = False
         graphs.on_optimizer = self._after_step
+        self._calls = 0
         torch_compat.find("optimizer_hook")(self._make_hook())
+        if scaler := torch_compat.find("scaler"):
+            self._watch_scaler(scaler, on_skip)
 
     def parameters(self) -> list[Any]:
-        groups = getattr(self._leader(), "param_groups", ())
+        groups = getattr(self.leader(), "param_groups", ())
         return [parameter for group in groups for parameter in group["params"]]
 
     def _make_hook(self) -> Callable[[Any, Any, Any], None]:
@@ -66,13 +73,41 @@ class OptimizerSteps:
 
         return hook
 
+    def _watch_scaler(self, scaler: Any, on_skip: Callable[[bool], None]) -> None:
+        step: Any = getattr(scaler, torch_compat.SCALERS_STEP, None)
+        is_compiling = torch_compat.find("is_compiling")
+
+        def note(optimizer: Any, calls_before: int) -> None:
+            with suppress_own(Exception):
+                was_skipped = self._calls == calls_before
+                # An optimizer of another library's has no hook, so its updates are not seen.
+                if getattr(type(optimizer).step, "hooked", False):
+                    if self.leader() in (None, optimizer):
+                        on_skip(was_skipped)
+                    if was_skipped:
+                        self._after_step(optimizer)
+
+        @functools.wraps(step)
+        def pass_through(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or dynamo_watches():
+                return step(scaler, optimizer, *args, **kwargs)
+            calls_before = self._calls
+            result = step(scaler, optimizer, *args, **kwargs)
+            note(optimizer, calls_before)
+            return result
+
+        dynamo_watches = torch_compat.find("dynamo_callback") or (lambda: False)
+        if step:
+            setattr(scaler, torch_compat.SCALERS_STEP, pass_through)
+
     def _after_step(self, optimizer: Any) -> None:
         try:
+            self._calls += 1
             if self._graphs.latest is not None and self._graphs.is_capturing(optimizer):
                 return
             if self._graph_task_id() != -1:
                 self._defer()
-            elif (optimizer is self._leader() and not self._leader_reenters) or self._leads(
+            elif (optimizer is self.leader() and not self._leader_reenters) or self._leads(
                 optimizer
             ):
                 self._others_in_a_row = 0
@@ -109,19 +144,19 @@ class OptimizerSteps:
         if is_nested(self._step_wrapper):
             self._reentrant.add(optimizer)
             return False
-        leader = self._leader()
+        leader = self.leader()
         if leader is not optimizer:
             self._others_in_a_row += 1
             if leader is not None and self._others_in_a_row <= _MAX_IRREGULAR_CALLS:
                 return False
             self._repeats = self._made_in_last_step = 0
         self._leader_reenters = optimizer in self._reentrant
-        self._leader = weakref.ref(optimizer)
+        self.leader = weakref.ref(optimizer)
         return True
 
     def _defer(self) -> None:
         """End the step at the next forward pass, since the optimizer ran inside backward()."""
-        if self._is_deferred or self._leader() is not None:
+        if self._is_deferred or self.leader() is not None:
             return
         is_compiling = torch_compat.find("is_compiling")
 
@@ -132,7 +167,7 @@ class OptimizerSteps:
                 if self._graph_task_id() == -1:
                     self._is_deferred = False
                     self._deferred.undo()
-                    if self._leader() is None:
+                    if self.leader() is None:
                         self._on_step()
 
         self._deferred.add_hook(torch_compat.find("forward_pre_hooks"), before_forward)

@@ -10,6 +10,7 @@ from orch_analysis.causes.base import (
     growth_of,
     in_kernels,
 )
+from orch_analysis.hang.hardware import listed
 from orch_analysis.ledger.cells import Cells
 from orch_analysis.ledger.ledger import (
     Ledger,
@@ -100,6 +101,9 @@ def _readings(ledger: Ledger, cells: Cells) -> Iterator[str]:
         reasons = _throttle_reasons(found[first]).items()
         held = ", ".join(f"{reason} for {pct:.0f}%" for reason, pct in reasons)
         yield f"NVML reports {held} of the window on rank {ledger.ranks[first]}."
+    node = ledger.job.nodes.get(ledger.digests[first].node or "")
+    if node and node.hardware:
+        yield f"Node {node.node} had these errors meanwhile, so drain it: {listed(node.hardware)}."
     mean, highest = np.array(list(map(_clock_mhz, found))).T
     if cells.baseline == "ideal":
         yield (

@@ -4,11 +4,14 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from orch_analysis.hang.explain import Explainer, unseen_reason
+from orch_analysis.hang.hardware import with_hardware
 from orch_analysis.hang.ranks import RankState, rank_states
+from orch_analysis.hang.skipped import skipped_updates
 from orch_analysis.hang.waits import Blame, find_culprits, find_waits
 from orch_analysis.schema.hang import HangCheck
 from orch_analysis.schema.summary import RankSummary, StackGroup, Summary
 from orch_analysis.stacks.code import UserCode
+from orch_analysis.stacks.hints import hint_of
 from orch_analysis.wording import name_ranks
 
 # A stall is a hang once it has lasted this many of the job's longest recent steps, and at
@@ -16,6 +19,7 @@ from orch_analysis.wording import name_ranks
 PATIENCE_STEPS = 2
 MIN_PATIENCE_S = 10.0
 UNKNOWN_PACE_PATIENCE_S = 15.0
+_ROUTINE = ("checkpoint", "evaluation")
 
 
 class Diagnosis(NamedTuple):
@@ -33,6 +37,14 @@ def diagnose(check: HangCheck) -> Diagnosis:
     code = UserCode(state.stack for state in states.values())
     reason, settled = _why_no_finding(blame, states, check) if live else (None, True)
     findings = [Explainer(states, waits, code, live).finding(blame)] if blame and not reason else []
+    last = {snapshot.rank: snapshot for snapshot in check.looks[-1]}
+    if findings:
+        errors = {one.node or "": one.hardware for one in last.values() if one.hardware}
+        findings = with_hardware(
+            findings[0], errors, {r: one.node or "" for r, one in last.items()}
+        )
+    counts = {rank: (one.step or 0, one.skipped_updates) for rank, one in last.items()}
+    findings += filter(None, [skipped_updates(counts)])
     problems = dict.fromkeys(
         problem for snapshot in check.looks[-1] for problem in snapshot.problems
     )
@@ -47,11 +59,19 @@ def diagnose(check: HangCheck) -> Diagnosis:
 
 
 def overrule(summary: Summary, check: HangCheck) -> None:
-    """Replace the summary's verdict with the hang, if the job that was profiled is hung."""
+    """Put the hang before the summary's own findings, if the job that was profiled is hung."""
     hang = diagnose(check).summary
-    if hang.findings:
-        summary.findings, summary.stack_groups = hang.findings, hang.stack_groups
-        summary.accounting, summary.checked = [], None
+    if not hang.findings or (first := hang.findings[0]).cause != "hang":
+        return
+    threads = [one.thread for one in check.looks[-1] if one.rank in first.ranks and one.thread]
+    if summary.step_ms and threads and all(hint_of(one.stack) in _ROUTINE for one in threads):
+        summary.warnings.append(
+            f"The job then waited for {name_ranks(first.ranks)} at {first.location}, which looks "
+            "like a checkpoint or an evaluation. If that does not end, run `orch hang`."
+        )
+        return
+    summary.findings, summary.stack_groups = hang.findings + summary.findings, hang.stack_groups
+    summary.accounting, summary.checked = [], None
 
 
 def _why_no_finding(

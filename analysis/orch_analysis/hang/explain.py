@@ -4,12 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from orch_analysis.hang.failures import SHM_ADVICE, described, raised_evidence
 from orch_analysis.hang.ranks import RankState
 from orch_analysis.hang.waits import Blame, Wait
 from orch_analysis.schema.findings import Finding
 from orch_analysis.schema.hang import DEFAULT_GROUP, Operation
 from orch_analysis.stacks.code import UserCode, activity_of, communication_call
-from orch_analysis.wording import capitalised, name_ranks
+from orch_analysis.wording import byte_size, capitalised, name_ranks
 
 MAX_LINES_OF_A_KIND = 6
 
@@ -27,8 +28,13 @@ _ADVICE = {
     "A short last batch is the usual cause.",
     "unseen": "Check that the process and its node are up. A rank that died, froze or holds "
     "the GIL can neither answer nor write a dump.",
-    "arrived": "Check the network between these ranks and their GPUs. With NCCL, set "
-    "NCCL_DEBUG=INFO for the next run.",
+    "arrived": "Every host has issued it, so either one GPU is stuck in an earlier kernel or the "
+    "network has failed, and nothing on record tells which. With TORCH_NCCL_ENABLE_TIMING=1, the "
+    "next hang will show whose GPU never began it.",
+    "lock": "A build that was killed has left its lock file behind. Delete `lock` in the "
+    "extension's build folder, under ~/.cache/torch_extensions by default.",
+    "batch": f"A worker that cannot hand a batch over prints an error, and goes on. {SHM_ADVICE}",
+    "hidden": "Fix that exception. Clean-up code must not wait for other ranks after an error.",
 }
 
 
@@ -56,6 +62,17 @@ class Explainer:
         if stalled_s := max((s.stalled_s for s in self.states.values() if s.stuck), default=0):
             evidence.append(f"The stall has lasted at least {stalled_s:.0f} s.")
         kind = self._fault(culprits[0]) if blame.kind in ("absent", "blocked") else blame.kind
+        if hidden := next((state for state in culprits if state.hidden_error), None):
+            assert hidden.hidden_error
+            where, _ = raised_evidence(hidden.hidden_error)
+            kind, locations = "hidden", Counter([where]) if where else locations
+            evidence.insert(
+                0, f"Rank {hidden.rank} waits while it handles {described(hidden.hidden_error)}"
+            )
+        # Between two ranks no majority shows which left the common order.
+        is_sure = blame.kind == "absent" or (
+            blame.kind == "deadlock" and (len(self.states) > 2 or hidden or shapes)
+        )
         return Finding(
             cause="hang",
             cost_ms=None,
@@ -64,7 +81,7 @@ class Explainer:
             title=self._title(blame, direct, shapes),
             evidence=evidence,
             advice=_ADVICE["shapes" if shapes else kind],
-            confidence="high" if blame.kind in ("absent", "deadlock") else "low",
+            confidence="high" if is_sure else "low",
         )
 
     def _title(self, blame: Blame, direct: list[Wait], shapes: list[str]) -> str:
@@ -116,6 +133,10 @@ class Explainer:
             return "device"
         if not state.stack:
             return "dumped"
+        if state.has_lost_a_batch:
+            return "batch"
+        if state.stack[-1].file_name == "file_baton.py":
+            return "lock"
         return "running" if state.busy or not (state.stuck or state.stuck_loader) else "code"
 
     def _condition(self, state: RankState) -> str:
@@ -136,9 +157,20 @@ class Explainer:
                 first = self._operation(state.pending[0], state)
                 if done:
                     return f"still in {first}{at}, which other members have finished"
+                if (
+                    any(s.pending[0].has_started for s in self.states.values() if s.pending)
+                    and not state.pending[0].has_started
+                ):
+                    return f"its GPU has not begun {first}{at}, so it is stuck in an earlier kernel"
                 return f"waiting in {first}{at}"
             case "dumped":
                 return "no operation under way, so the delay is outside communication"
+            case "batch":
+                free, size = (state.last and state.last.shm_bytes) or (None, None)
+                shm = f". /dev/shm has {byte_size(free)} free of {byte_size(size)}" * bool(size)
+                return f"waiting{at} for a batch, while all its loader workers are idle{shm}"
+            case "lock":
+                return f"polling a lock file{at}, inside FileBaton.wait"
             case _ if state.stuck_loader:
                 return f"waiting for a loader worker that is stuck{at}"
             case _ if call:

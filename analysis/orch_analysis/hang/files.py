@@ -1,4 +1,4 @@
-"""Diagnoses a hang from files: flight-recorder dumps, py-spy's, or a job's stored snapshots."""
+"""Diagnoses a hang from files: flight-recorder dumps, py-spy's, logs, or stored snapshots."""
 
 import re
 from collections import defaultdict
@@ -7,8 +7,13 @@ from pathlib import Path
 
 from orch_analysis.errors import InputError
 from orch_analysis.hang.diagnose import diagnose
+from orch_analysis.hang.logs import diagnose_log
+from orch_analysis.memory.causes import UNKNOWN
+from orch_analysis.memory.verdict import joined, verdict_of_text
 from orch_analysis.read import pickles, pyspy
 from orch_analysis.read.files import MAX_RANK, decode_text, read_head, read_limited, read_record
+from orch_analysis.read.logs import Log, is_text
+from orch_analysis.read.memory_error import memory_error
 from orch_analysis.read.recorder import MAX_BYTES, read_recorder
 from orch_analysis.read.trace.ranks import rank_at_end
 from orch_analysis.schema.hang import (
@@ -36,18 +41,34 @@ def diagnose_files(files: Sequence[Path], named: Collection[Path] = ()) -> Summa
     warnings: list[str] = []
     texts = [file for file in files if pyspy.is_dump(read_head(file, 1 << 14))]
     threads = _read_threads(texts, warnings)
-    recorders = _newest(_read_sets([f for f in files if f not in texts], named, warnings), warnings)
-    if not (ranks := sorted(recorders.keys() | threads.keys())):
+    log, logs = Log(), [file for file in files if file not in texts and _is_log(file)]
+    for file in logs:
+        log.read(file)
+    ended = _from_log(log)
+    others = [file for file in files if file not in texts and file not in logs]
+    recorders = _newest(_read_sets(others, named, warnings), warnings)
+    ranks = sorted(recorders.keys() | threads.keys())
+    # A rank that crashed writes no dump, and the others' only show that they waited.
+    if ended.findings and (not ranks or ended.findings[0].cause == "crash"):
+        ended.warnings += warnings
+        return ended
+    if not ranks:
         raise InputError(
             " ".join(warnings[:3])
-            or f"No flight-recorder dump among {len(files)} file(s). Expected one pickle or JSON "
-            "file per rank, as NCCL writes with TORCH_NCCL_DUMP_ON_TIMEOUT=1, or the text of "
-            "`py-spy dump`."
+            or f"No flight-recorder dump, and no log of a failure, among {len(files)} file(s). "
+            "Expected one pickle or JSON file per rank, as NCCL writes with "
+            "TORCH_NCCL_DUMP_ON_TIMEOUT=1, the text of `py-spy dump`, or the job's log to its end."
         )
     snapshots = [
         RankSnapshot(rank=r, recorder=recorders.get(r), thread=threads.get(r)) for r in ranks
     ]
     summary = diagnose(HangCheck(world_size=ranks[-1] + 1, looks=[snapshots])).summary
+    if ended.findings and summary.findings:
+        summary.findings[0].evidence += ended.findings[0].evidence
+        summary.warnings = warnings
+        return summary
+    if ended.findings:
+        return ended
     verdict = (
         "Dumps show one moment. If the job had not stalled when they were written, these waits "
         "may be ordinary ones."
@@ -57,6 +78,23 @@ def diagnose_files(files: Sequence[Path], named: Collection[Path] = ()) -> Summa
         else "No hang in these dumps: no rank is seen to wait for another."
     )
     summary.warnings = [verdict, *warnings]
+    return summary
+
+
+def _is_log(path: Path) -> bool:
+    head = read_head(path, 1 << 14)
+    text = decode_text(head).lstrip()
+    is_json = text.startswith("{") and (_DUMP_KEY.search(text) or ".json" in path.name)
+    return is_text(head) and not (is_json or head.startswith(pickles.MAGIC))
+
+
+def _from_log(log: Log) -> Summary:
+    ranks = [rank for rank in log.ranks if rank is not None]
+    summary = Summary(findings=list(filter(None, [diagnose_log(log)])))
+    for finding in summary.findings[:1]:
+        errors = {r: memory_error(log.ranks[r].raised) for r in finding.ranks if r in ranks}
+        verdicts = {r: found for r, error in errors.items() if (found := verdict_of_text(error))}
+        summary.findings += [one for one in joined(verdicts).findings if one.cause != UNKNOWN]
     return summary
 
 

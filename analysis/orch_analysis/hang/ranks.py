@@ -4,13 +4,24 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from math import inf
 
-from orch_analysis.schema.hang import HangCheck, Operation, RankSnapshot, Recorder, ThreadSnapshot
+from orch_analysis.hang.failures import own_error
+from orch_analysis.schema.hang import (
+    HangCheck,
+    Operation,
+    Raised,
+    RankSnapshot,
+    Recorder,
+    ThreadSnapshot,
+)
 from orch_analysis.schema.stacks import Stack
 from orch_analysis.stacks.code import activity_of, communication_call, loader_is_idle, origin
 
 # Above this share of a core, a thread is computing or spinning.
 BUSY_CORES = 0.1
+# A thread that computes for less than this each time it wakes is only polling.
+_POLL_NS = 300_000
 
 
 class Waiting(IntEnum):
@@ -106,6 +117,17 @@ class RankState:
                     return stack
         return ()
 
+    @property
+    def has_lost_a_batch(self) -> bool:
+        """Whether it waits for loader workers that are all idle, as when one lost a batch."""
+        looks = [snapshot.loaders for snapshot in self.snapshots[-2:]]
+        are_idle = all(looks) and all(loader_is_idle(one.stack) for look in looks for one in look)
+        return len(looks) == 2 and are_idle and activity_of(self.stack) == "data_loading"
+
+    @property
+    def hidden_error(self) -> Raised | None:
+        return own_error(self.last.handling) if self.last else None
+
     @cached_property
     def busy(self) -> bool:
         used = [
@@ -149,7 +171,12 @@ class RankState:
         """
         counts_steps = any(snapshot.step is not None for snapshot in self.snapshots)
         wakeups = [thread.wakeups for thread in threads if thread.wakeups is not None]
-        return counts_steps or (len(wakeups) > 1 and wakeups[0] == wakeups[-1])
+        if counts_steps or len(wakeups) < 2 or wakeups[0] == wakeups[-1]:
+            return counts_steps or len(wakeups) > 1
+        # An agent that has seen no step would have seen one by now, if this were a training loop.
+        has_agent = all(snapshot.agent == "answers" for snapshot in self.snapshots)
+        cpu_ns = (threads[-1].cpu_ns or inf) - (threads[0].cpu_ns or 0)
+        return has_agent and cpu_ns < _POLL_NS * (wakeups[-1] - wakeups[0])
 
     @cached_property
     def _recorders(self) -> list[Recorder]:

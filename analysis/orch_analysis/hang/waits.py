@@ -7,7 +7,7 @@ from typing import Literal
 
 from orch_analysis.hang.ranks import RankState, Waiting
 from orch_analysis.schema.hang import DEFAULT_GROUP, Operation
-from orch_analysis.stacks.code import communication_call
+from orch_analysis.stacks.code import activity_of, communication_call
 
 # Every member passes these the same shape. Others may be uneven by design. NCCL runs an uneven
 # `all_gather` or `reduce_scatter` as a batch of other operations, which it records by their names.
@@ -17,6 +17,8 @@ SAME_SHAPE = (
 )
 # A member can finish these before the others have begun.
 ONE_SIDED = ("broadcast", "reduce", "gather", "scatter")
+# Sends and receives that were issued within this time are one batch.
+_BATCH_NS = 2_000_000
 
 
 @dataclass
@@ -55,7 +57,7 @@ def find_waits(states: dict[int, RankState], *, live: bool) -> list[Wait]:
     waits += entered.values()
     if not live:
         return waits or list(_timed_out(states, members)) or list(_unrecorded(states))
-    return waits + list(_unrecorded(states))
+    return waits + list(_unrecorded(states)) or list(_unmatched_batches(states))
 
 
 def _members(states: dict[int, RankState]) -> dict[str, set[int]]:
@@ -114,6 +116,26 @@ def _wait_for_peer(rank: int, operation: Operation, states: dict[int, RankState]
         elif all((other.name, other.group, other.peer) != other_end for other in peer.pending):
             wait.absent.add(peer.rank)
     return wait
+
+
+def _unmatched_batches(states: dict[int, RankState]) -> Iterator[Wait]:
+    """Yield the sends and receives of each rank's last batch that no peer's last batch answers.
+
+    nccl2 records those as finished at once, so a deadlock in them leaves nothing pending.
+    """
+    if not all(state.stuck and state.recorder for state in states.values()):
+        return
+    batches = {
+        rank: [op for op in own.latest if op.p2p and own.newest_ns - op.created_ns < _BATCH_NS]
+        for rank, state in states.items()
+        if (own := state.recorder)
+    }
+    for rank, batch in batches.items():
+        for operation in batch:
+            other_end = ("recv" if operation.name == "send" else "send", operation.group, rank)
+            theirs = batches.get(-1 if operation.peer is None else operation.peer)
+            if theirs and all((op.name, op.group, op.peer) != other_end for op in theirs):
+                yield Wait(operation, [rank], absent={operation.peer or 0})
 
 
 def _timed_out(states: dict[int, RankState], members: dict[str, set[int]]) -> Iterator[Wait]:
@@ -210,18 +232,25 @@ def find_culprits(states: dict[int, RankState], waits: list[Wait]) -> Blame | No
 
 
 def _stalled_on_device(states: dict[int, RankState], waits: list[Wait]) -> set[int]:
-    """Return the ranks whose oldest pending operation the other members have finished.
+    """Return the ranks whose oldest pending operation other members' GPUs have begun or finished.
 
     A GPU's host runs ahead, so such a rank seems to wait in everything that it issued since.
     """
-    return {
-        rank
-        for wait in waits
-        if wait.operation and wait.passed and not wait.absent and not wait.unknown
-        for rank in wait.waiters
-        if states[rank].pending[0].group == wait.operation.group
-        and states[rank].pending[0].sequence == wait.operation.sequence
-    }
+    stalled: set[int] = set()
+    for wait in waits:
+        if (operation := wait.operation) and not (wait.absent or wait.unknown):
+            oldest = {
+                rank: first
+                for rank in wait.waiters
+                if ((first := states[rank].pending[0]).group, first.sequence)
+                == (operation.group, operation.sequence)
+            }
+            is_under_way = any(first.has_started for first in oldest.values())
+            late = (
+                rank for rank, first in oldest.items() if is_under_way and not first.has_started
+            )
+            stalled.update(oldest if wait.passed else late)
+    return stalled
 
 
 def _cycles(waits_of: dict[int, list[Wait]]) -> list[set[int]]:
@@ -270,11 +299,17 @@ def _out_of_order(
     smaller = set().union(*(side for side in sides.values() if len(side) < largest))
     slowest = min(map(step, cycle))
     someone_is_in_order = any(order(rank) == "usual" for rank in cycle)
+    is_level = slowest == max(map(step, cycle))
+    calls = (communication_call(states[rank].stack) for rank in cycle)
+    has_barrier = any(call.function == "barrier" for call in calls if call)
     signs: Iterable[Callable[[int], bool]] = (
+        lambda rank: states[rank].hidden_error is not None,
         lambda rank: someone_is_in_order and order(rank) == "early",
         lambda rank: rank in smaller,
-        lambda rank: step(rank) > slowest,
+        # A barrier is where ranks wait for work that only some do, and that must not communicate.
+        lambda rank: has_barrier and is_level and activity_of(states[rank].stack) == "forward",
         lambda rank: someone_is_in_order and order(rank) != "usual",
+        lambda rank: step(rank) > slowest,
     )
     return next((odd for sign in signs if (odd := set(filter(sign, cycle)))), cycle)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from orch_analysis.read.files import decode_text, open_text
 from orch_analysis.read.trace.ranks import rank_in_name
-from orch_analysis.schema.watch import Raised
+from orch_analysis.schema.hang import Raised
 
 _BLOCK, _MAX_LINE, _MAX_FRAMES, _MAX_OPEN_TRACEBACKS = 1 << 18, 4000, 128, 4096
 _KEYWORDS = ("Traceback", "NCCL", "out of memory", "exitcode", "local_rank", "Root Cause")

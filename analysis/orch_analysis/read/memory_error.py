@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from orch_analysis.schema.hang import Raised
 from orch_analysis.schema.stacks import Frame, Stack
-from orch_analysis.schema.watch import Raised
 
 _SIZE = r"(\d{1,15}(?:\.\d+)?) (bytes|[KMGT]iB)"
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}

@@ -1,7 +1,7 @@
 """Reads the dumps of PyTorch's flight recorder, as pickles or as JSON."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from orch_analysis.errors import InputError
 from orch_analysis.read import pickles
 from orch_analysis.read.files import MAX_RANK, decode_text
-from orch_analysis.schema.hang import DEFAULT_GROUP, Group, Operation, Recorder
+from orch_analysis.schema.hang import DEFAULT_GROUP, GLOO_SIDE, Group, Operation, Recorder
 from orch_analysis.stacks.code import UserCode
 
 MAX_BYTES = 128 << 20
@@ -71,7 +71,8 @@ def read_recorder(dumps: Sequence[bytes], name: str) -> Recorder:
     for data in dumps:
         try:
             dump = _decode(data)
-            groups |= _groups(dump)
+            _keep_apart(dump, groups)
+            groups = _groups(dump) | groups
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise InputError(
                 f"{name} is not a usable flight-recorder dump: {error}. Dump it again."
@@ -99,6 +100,14 @@ def _decode(data: bytes) -> _Dump:
         raise ValueError("it has no `entries`")
     # JSON dumps write some numbers as strings.
     return msgspec.convert(document, _Dump, strict=False)
+
+
+def _keep_apart(dump: _Dump, earlier: Collection[str]) -> None:
+    """Rename gloo's side of a group that has NCCL too. Each backend counts for itself."""
+    for entry in dump.entries:
+        if entry.group in earlier and entry.profiling_name.startswith("gloo"):
+            description = "" if isinstance(entry.process_group, str) else entry.process_group[1]
+            entry.process_group = f"{entry.group}{GLOO_SIDE}", description
 
 
 def _groups(dump: _Dump) -> dict[str, Group]:
@@ -184,6 +193,7 @@ def _operations(entries: list[_Entry], groups: dict[str, Group]) -> Iterator[Ope
             sizes=sizes,
             site=site,
             created_ns=entry.time_created_ns,
+            has_started=entry.state == "started",
             order="usual" if previous in seen else "early" if seen else "new",
         )
         seen.add(previous)

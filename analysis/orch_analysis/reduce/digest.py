@@ -285,6 +285,7 @@ class HistoryOutline(Struct, kw_only=True):
     """How far each memory's last reading is above its lowest."""
     gpu_peak_bytes: tuple[int, int] | None = None
     """The peak of its tensors, and the GPU's size."""
+    skipped_updates: tuple[int, int] = (0, 0)
 
 
 class Outline(Struct, kw_only=True):

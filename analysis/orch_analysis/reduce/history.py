@@ -61,6 +61,8 @@ def reduce_history(history: RankHistory) -> HistoryDigest:
         limits=history.limits,
         pending=numbered(pending),
         is_recent_only=history.is_recent_only,
+        startup=history.startup,
+        resumed=history.resumed,
         places=list(numbers),
         framework=framework_of(frames),
     )

@@ -93,6 +93,7 @@ def reduce_node(
         metrics={},
         gpus=[],
         busiest=[],
+        hardware=record.hardware,
     )
     digest = NodeDigest(
         summary=summary, start_ns=record.start_ns, end_ns=record.end_ns, system=None, gpus={}

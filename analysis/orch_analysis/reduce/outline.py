@@ -70,6 +70,7 @@ def history_outline(history: HistoryDigest) -> HistoryOutline:
         own_steps=[(edges[at], totals[at]) for at in bends],
         memory=np.array(sizes, dtype=np.uint64).clip(max=2**62).astype(np.int64).reshape(-1, 3).T,
         gains_bytes={memory: _gain_bytes(history, memory) for memory in get_args(Memory)},
+        skipped_updates=history.skipped_updates,
         gpu_peak_bytes=(peak_bytes, totals_bytes[0]) if peak_bytes and totals_bytes else None,
     )
 

@@ -4,17 +4,34 @@
 remove one.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from orch_analysis.schema.records import HardwareError
 from orch_analysis.schema.stacks import Stack
 
 WATCH_RECORD = "hang.json"
 MAX_PATIENCE_S = 1800
 
+GLOO_SIDE = " on gloo"
+"""Ends the name under which a group that has NCCL too keeps its gloo operations."""
 DEFAULT_GROUP = "default_pg"
 """The description that torch gives the process group of all ranks."""
+
+_Text = Annotated[str, Meta(max_length=4096)]
+Frames = Annotated[list[tuple[_Text, _Text, int | None]], Meta(max_length=128)]
+"""File, function and line, outermost first."""
+
+
+class Raised(Struct, kw_only=True):
+    """An exception."""
+
+    name: _Text
+    message: _Text
+    frames: Frames
+    context: "Raised | None" = None
+    """The first exception, if this one was raised while that was being handled."""
 
 
 class Operation(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -33,6 +50,8 @@ class Operation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     created_ns: int = 0
     order: Literal["usual", "early", "new"] = "new"
     """`usual` if it has followed this predecessor before, `early` if only others, else `new`."""
+    has_started: bool = False
+    """Its kernel is running. NCCL knows that only with TORCH_NCCL_ENABLE_TIMING."""
 
 
 class Group(Struct, kw_only=True, omit_defaults=True):
@@ -90,6 +109,12 @@ class RankSnapshot(Struct, kw_only=True, omit_defaults=True):
     longest_step_ns: int | None = None
     recorder: Recorder | None = None
     problems: list[str] = []
+    handling: Raised | None = None
+    """An exception whose clean-up the training thread is running."""
+    skipped_updates: int = 0
+    shm_bytes: tuple[int, int] | None = None
+    """What is free of /dev/shm, and its size. Read only for a rank that waits for its loader."""
+    hardware: list[HardwareError] = []
 
     @property
     def steady_ns(self) -> int:

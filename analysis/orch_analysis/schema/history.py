@@ -83,6 +83,24 @@ class MemoryLimit(Struct):
     free_bytes: int
 
 
+class StartupRecord(Struct, kw_only=True):
+    """Where a rank's time went from its process's start to the end of its first step."""
+
+    started_ns: Count
+    until_ns: Count
+    seconds: Annotated[dict[str, float], _FEW] = {}
+    """By the user's line."""
+    waited_s: float = 0
+    """The part of that which was spent waiting for other ranks."""
+
+
+class Resumed(Struct, array_like=True):
+    """How many steps the job itself had counted when a launch made its first."""
+
+    step: Count
+    is_by_optimizer: bool
+
+
 class Course(Struct, kw_only=True):
     """How one rank's run has gone, oldest first. Detail is finest at its start and its present."""
 
@@ -98,6 +116,14 @@ class Course(Struct, kw_only=True):
     """The stacks of the step that has not ended, at even intervals."""
     is_recent_only: bool = False
     """The job has turned its history off, so this has only its latest steps, with no stacks."""
+    startup: StartupRecord | None = None
+    resumed: Resumed | None = None
+
+    @property
+    def skipped_updates(self) -> tuple[int, int]:
+        """The latest reading's step, and how many updates in a row had been skipped by then."""
+        step, count = (self.series.get(name) or [0] for name in ("step", "skipped_updates"))
+        return step[-1] or 0, count[-1] or 0
 
     @property
     def gpu_peak_bytes(self) -> int | None:
@@ -191,6 +217,36 @@ class EarlierRun(Struct, kw_only=True):
     ended: datetime
 
 
+class StartupPart(Struct):
+    location: str
+    s: float
+
+
+class Startup(Struct, kw_only=True):
+    """The time from a launch's start to the end of its first step, by line."""
+
+    s: float
+    parts: list[StartupPart]
+
+
+class LostTime(Struct):
+    name: str
+    s: float
+
+
+class Goodput(Struct, kw_only=True):
+    """A job's time since it was first started. `useful_s` and `lost` add up to `wall_s`."""
+
+    wall_s: float
+    useful_s: float
+    lost: list[LostTime]
+    launches: int
+    redone_steps: int | None
+    """None if it is not known from where some launch resumed. Those steps then count as useful."""
+    save_every_s: float | None
+    """The time between checkpoints that would lose least, at this job's rate of failure."""
+
+
 class JobHistory(History, kw_only=True):
     """What `orch history` says about one run."""
 
@@ -205,3 +261,5 @@ class JobHistory(History, kw_only=True):
     earlier_runs: list[EarlierRun] = []
     ending: str | None = None
     """How the run ended, in a sentence. None while it is running."""
+    startup: Startup | None = None
+    goodput: Goodput | None = None

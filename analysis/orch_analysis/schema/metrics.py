@@ -5,7 +5,7 @@ A stored format: add fields with defaults, and never rename or remove one.
 
 from msgspec import Struct
 
-from orch_analysis.schema.records import BusyProcess, GpuProcess
+from orch_analysis.schema.records import BusyProcess, GpuProcess, HardwareError
 
 
 class MetricStats(Struct):
@@ -37,6 +37,7 @@ class NodeSummary(Struct, kw_only=True):
     """By column, from every sampler that keeps a table for the whole node."""
     gpus: list[GpuSummary]
     busiest: list[BusyProcess]
+    hardware: list[HardwareError] = []
 
 
 class ProcessSummary(Struct, kw_only=True):

@@ -238,6 +238,15 @@ class GpuDevice(Struct, kw_only=True):
     other_processes: list[GpuProcess] | None = None
 
 
+class HardwareError(Struct, kw_only=True):
+    """New errors of one kind, and when they were noticed."""
+
+    time_ns: int
+    device: str
+    kind: str
+    count: int
+
+
 class NodeRecord(Struct, kw_only=True):
     """The index of one node's folder."""
 
@@ -251,3 +260,4 @@ class NodeRecord(Struct, kw_only=True):
     """How many steps that time holds."""
     busiest: list[BusyProcess] = []
     gpus: list[GpuDevice] = []
+    hardware: list[HardwareError] = []

@@ -9,24 +9,14 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from orch_analysis.schema.findings import Finding
+from orch_analysis.schema.hang import Frames, Raised, RankSnapshot
 from orch_analysis.schema.history import Count, RankHistory
 from orch_analysis.schema.memory import RankVerdict
-from orch_analysis.schema.records import Boundary
+from orch_analysis.schema.records import Boundary, HardwareError
 
 IncidentKind = Literal["slowdown", "stall", "hang", "crash", "memory_growth"]
-_Text = Annotated[str, Meta(max_length=4096)]
-Frames = Annotated[list[tuple[_Text, _Text, int | None]], Meta(max_length=128)]
-"""File, function and line, outermost first."""
-
-
-class Raised(Struct, kw_only=True):
-    """The exception that ended a rank."""
-
-    name: _Text
-    message: _Text
-    frames: Frames
-    context: "Raised | None" = None
-    """The first exception, if this one was raised while that was being handled."""
+How = Literal["failed", "killed", "stopped", "vanished", "finished", "left", "followed"]
+"""`left` is an exit of Python's whose status is not known, and `followed` a lost peer's doing."""
 
 
 class Pulse(Struct, kw_only=True):
@@ -45,6 +35,18 @@ class Pulse(Struct, kw_only=True):
     raised: Raised | None = None
     memory_errors: Count = 0
     """How often its GPU has run out of memory, whether or not the job caught the error."""
+    handling: Raised | None = None
+    """An exception whose clean-up the training thread is running, if it has stalled."""
+    frames_ns: Count | None = None
+    frames_step: Count | None = None
+    """These two are set if `frames` is from an earlier moment."""
+    first_step_ns: Count | None = None
+    world_size: Annotated[int, Meta(ge=1, le=10**7)] | None = None
+    timeout_s: float | None = None
+    """How long its default group waits for a collective."""
+    step_descriptor: Count | None = None
+    has_service: bool = False
+    """A worker of `orch up` follows it."""
 
 
 class Ending(Struct, kw_only=True):
@@ -54,7 +56,7 @@ class Ending(Struct, kw_only=True):
     pulse: Pulse | None
     """Its last."""
     was_seen: bool = True
-    """False if it ended while its node had no worker, some time before `time_ns`."""
+    """False if nobody followed it when it ended."""
     exit_code: int | None = None
     """Negative for a signal."""
     was_out_of_memory: bool | None = None
@@ -63,12 +65,32 @@ class Ending(Struct, kw_only=True):
     """Whether its parent was still running."""
     memory: RankVerdict | None = None
     """What filled its GPU, if that is why it ended."""
+    is_step_exact: bool = False
+    is_actor: bool = False
+    still_s: float = 0
+    """For how long it had made no step."""
+    looks: list[RankSnapshot] = []
+    """Snapshots from that time, if it came near the job's timeout."""
+    early_host_bytes: tuple[int, int] | None = None
+    """One of its first steps, and its host memory then."""
+    hardware: list[HardwareError] = []
+    """What its node's hardware had lately reported."""
+
+    @property
+    def step(self) -> int:
+        return self.pulse.step if self.pulse else 0
+
+    @property
+    def host_bytes(self) -> int:
+        return (self.pulse.host_bytes if self.pulse else None) or 0
 
 
 class KeptRank(Struct, kw_only=True):
     rank: int
     history: RankHistory | None
     ending: Ending | None
+    last_seen: Ending | None = None
+    """For a rank that has not ended."""
 
 
 class KeptHistories(Struct, kw_only=True):
@@ -82,6 +104,9 @@ class KeptHistories(Struct, kw_only=True):
     started_ns: int
     saved_ns: int
     ranks: list[KeptRank]
+    rendezvous: str | None = None
+    is_from_run: bool = False
+    """`orch run` stored it, and no service."""
 
 
 class Incident(Struct, kw_only=True):

@@ -6,6 +6,7 @@ from math import hypot, sqrt
 import numpy as np
 
 from orch_analysis.causes.communication import standing_still
+from orch_analysis.hang.skipped import skipped_updates
 from orch_analysis.history.past import Past
 from orch_analysis.ledger import limits
 from orch_analysis.ledger.cells import Cells, Fix
@@ -53,7 +54,9 @@ class Account:
             cost_ms, fixed_ms = finding.cost_ms or 0, finding.predicted_step_ms
             return cost_ms if fixed_ms is None else round(self.step_ms - fixed_ms, 1), cost_ms
 
-        return sorted(found, key=worth_ms, reverse=True)
+        outlines = self.past.run.outlines if self.past else {}
+        skipped = skipped_updates({rank: own.skipped_updates for rank, own in outlines.items()})
+        return [*filter(None, [skipped]), *sorted(found, key=worth_ms, reverse=True)]
 
     def finding(self, loss: Loss) -> Finding:
         window, cells = self.window, loss.cells

@@ -20,6 +20,7 @@ from orch.errors import OrchError
 from orch.sessions.controller import Controller
 from orch.sessions.doctor import examine_cluster
 from orch.sessions.history import FoundRun, find_run, job_history
+from orch.sessions.launches import PruneRequest, prune_launches
 from orch.sessions.lifecycle import SessionRun
 from orch.sessions.memory import job_memory
 from orch.sessions.stored import LocalSessions
@@ -102,6 +103,20 @@ def stretch(
 ) -> Response:
     """Some steps of that history with their stack samples, as `orch compare` takes them."""
     return json_of(run_of(spec, controller, caller).stretch(range(first_step, end_step)))
+
+
+@router.delete("/history", tags=["jobs"])
+def prune_histories(
+    controller: TheController,
+    caller: TheCaller,
+    keep: Annotated[int, Query(ge=0)],
+    job: Name | None = None,
+    older_than_s: Annotated[float | None, Query(ge=0)] = None,
+    dry_run: bool = False,
+) -> list[str]:
+    """Delete the stored histories of launches that have ended, and list them."""
+    request = PruneRequest(job, keep, older_than_s, dry_run)
+    return prune_launches(controller.archive.store, request, caller.scopes)
 
 
 @router.post("/memory", tags=["jobs"])

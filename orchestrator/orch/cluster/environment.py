@@ -7,7 +7,7 @@ import os
 import site
 from pathlib import Path
 
-from orch_workers.host.children import OWN_PROCESS_VARIABLE
+from orch_workers.host.own import OWN_PROCESS_VARIABLE
 from orch_workers.host.paths import REAL_HOME_VARIABLE, state_dir
 
 RAY_TOKEN_VARIABLE = "ORCH_RAY_TOKEN"

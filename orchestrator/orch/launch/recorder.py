@@ -4,7 +4,6 @@ import json
 import os
 import select
 import shlex
-import signal
 import sys
 import tempfile
 import time
@@ -12,7 +11,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 
 from orch.errors import OrchError
-from orch.launch.supervisor import LaunchRequest, say
+from orch.launch.supervisor import LaunchRequest, outlast_the_job, say
 from orch.sessions.lifecycle import Clock, SessionRun
 from orch.sessions.publish import new_manifest, put_files
 from orch.sessions.runs import group_runs
@@ -63,7 +62,7 @@ def main(request: LaunchRequest) -> str | None:
         manifest.from_launch = True
         pid, start_ns = map(int, line.split())
         capture = LaunchCapture(spec, Path(scratch), pid, start_ns)
-        _poll_until_over(capture, request.duration_s)
+        _poll_until_over(capture, request.duration_s or 0)
         run = max(group_runs(capture.stop()), key=lambda run: len(run.ranks), default=None)
         manifest.ranks, warnings = capture.finish(run.ranks if run else {})
         if run is None:
@@ -102,15 +101,8 @@ def _store(manifest: Manifest, folder: Path, store_url: str) -> str:
     return archive.url(manifest)
 
 
-def _outlast_the_job() -> None:
-    """Ignore the signals that a scheduler sends to the whole job."""
-    # py-spy inherits the mask, and is stopped with SIGINT.
-    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGINT})
-    signal.signal(signal.SIGINT, lambda *_: None)
-
-
 if __name__ == "__main__":
-    _outlast_the_job()
+    outlast_the_job()
     try:
         message = main(LaunchRequest(*json.loads(sys.argv[1])))
     except Exception as error:

@@ -10,13 +10,13 @@ from orch.present.terminal import Terminal, print_findings, print_notes
 from orch_analysis.schema.history import HistoryMark, JobHistory, MarkKind
 from orch_analysis.schema.summary import Summary
 from orch_analysis.spans import Floats
-from orch_analysis.wording import byte_size, counted, ms, name_ranks, number
+from orch_analysis.wording import byte_size, counted, duration, ms, name_ranks, number
 
 _LABEL_WIDTH = 10
 _BLOCKS, _ASCII_BLOCKS = " ▁▂▃▄▅▆▇█", " ___---=#"
 # Where marks share a column, the last of these is drawn.
 _SYMBOLS: dict[MarkKind, str] = {"recurring": ".", "faster": "v", "stall": "!", "slower": "^"}
-_MAX_MARKS_LISTED = 8
+_MAX_MARKS_LISTED, _STARTUP_PARTS = 8, 6
 
 
 def print_history(history: JobHistory, console: Console) -> None:
@@ -26,6 +26,7 @@ def print_history(history: JobHistory, console: Console) -> None:
     if not history.findings:
         terminal.paragraph(no_finding(history), "bold")
     terminal.paragraph(_coverage(history))
+    _print_time(terminal, history)
     if history.points:
         _Charts(terminal, history, _ASCII_BLOCKS if console.options.ascii_only else _BLOCKS).print()
     listed = [mark for mark in history.marks if mark.kind != "recurring"][-_MAX_MARKS_LISTED:]
@@ -51,10 +52,32 @@ def _coverage(history: JobHistory) -> str:
     if history.accounting:
         sentences.append(f"A mean step, in ms: {verdict.shares(history.accounting)}.")
     if history.lost_pct is not None:
-        sentences.append(f"{number(history.lost_pct)}% of recent time was lost.")
+        sentences.append(f"{number(history.lost_pct)}% of its recent steps' time was lost.")
     if history.step_ms is not None and not history.findings:
         sentences.append("What is slow in every step needs `orch profile`.")
     return " ".join(filter(None, sentences))
+
+
+def _print_time(terminal: Terminal, history: JobHistory) -> None:
+    """Print how much of the job's time was useful, and where its start-up went."""
+    if goodput := history.goodput:
+        share = goodput.useful_s / (goodput.wall_s or 1)
+        launches = f", over {goodput.launches} launches" * (goodput.launches > 1)
+        title = f"{share:.0%} of {duration(goodput.wall_s)} was useful{launches}"
+        redone = {"steps done again": f" ({goodput.redone_steps or 0:,})"}
+        notes = [f"{duration(one.s)}: {one.name}{redone.get(one.name, '')}" for one in goodput.lost]
+        if goodput.redone_steps is None:
+            notes.append("Steps that were done again count as useful: no checkpoint was seen.")
+        if goodput.save_every_s:
+            notes.append(
+                "At this rate of failure and cost of saving, a checkpoint every "
+                f"{duration(goodput.save_every_s)} would lose least."
+            )
+        print_notes(terminal, title, notes)
+    if startup := history.startup:
+        parts = [f"{duration(part.s)}: {part.location}" for part in startup.parts]
+        until = "the first step" if history.steps else "the end, with no step"
+        print_notes(terminal, f"{duration(startup.s)} to {until}", parts, most=_STARTUP_PARTS)
 
 
 def _dated(mark: HistoryMark) -> str:

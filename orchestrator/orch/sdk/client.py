@@ -80,8 +80,8 @@ class Client:
     ) -> JobHistory:
         """Return a job's whole run: what recurs, what changed, stalls and memory growth.
 
-        It reads what the agents have kept, or for a job that has ended, what `orch up` stored.
-        It starts no profiler.
+        It reads what the agents have kept, or for a job that has ended, what `orch run` or
+        `orch up` stored. It starts no profiler.
         """
         spec = make_spec(job, {"run": run, "scope": scope})
         if not self._connection.is_embedded:
@@ -265,16 +265,31 @@ class Client:
 
         With both, a session goes only if it is past both.
         """
-        if older_than_s is None and keep is None:
-            raise InputError("Say what to prune: --older-than 30d, --keep 20, or both.")
-        if not ((older_than_s or 0) >= 0 and (keep or 0) >= 0):
-            raise InputError("The age and the number to keep must be 0 or more.")
+        _check_limits(older_than_s, keep)
         stored = self._connection.sessions
         pruned = surplus(stored.search(job=job), keep=keep or 0, older_than_s=older_than_s)
         # The oldest go first, so that a prune that is cut short leaves the newest.
         for manifest in () if dry_run else reversed(pruned):
             stored.delete(manifest)
         return [Session(manifest, stored) for manifest in pruned]
+
+    def prune_histories(
+        self,
+        *,
+        older_than_s: float | None = None,
+        keep: int | None = None,
+        job: str | None = None,
+        dry_run: bool = False,
+    ) -> list[str]:
+        """Delete the records of launches that have ended, as `prune` does, and list them."""
+        from orch.sessions.launches import PruneRequest, prune_launches
+
+        _check_limits(older_than_s, keep)
+        request = PruneRequest(job, keep or 0, older_than_s, dry_run)
+        if self._connection.is_embedded:
+            return prune_launches(self._connection.archive.store, request)
+        params = {name: value for name, value in request._asdict().items() if value is not None}
+        return self._connection.controller().ask("DELETE", "/history", list[str], params=params)
 
     def _stretch(self, job: str, steps: range) -> Stretch:
         """Return those steps of a job's history, for `orch.compare`."""
@@ -300,6 +315,13 @@ class Client:
                 "`orch up`, or set ORCH_ADDRESS."
             )
         return self._connection.controller()
+
+
+def _check_limits(older_than_s: float | None, keep: int | None) -> None:
+    if older_than_s is None and keep is None:
+        raise InputError("Say what to prune: --older-than 30d, --keep 20, or both.")
+    if not ((older_than_s or 0) >= 0 and (keep or 0) >= 0):
+        raise InputError("The age and the number to keep must be 0 or more.")
 
 
 def _select_here(spec: SessionSpec) -> Selection:

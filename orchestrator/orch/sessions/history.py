@@ -1,33 +1,36 @@
 """Puts a run's histories, from its agents or the store, together into what `orch history` says."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Self
 
 from msgspec.structs import asdict
 
 from orch.errors import InputError
+from orch.sessions.launches import StoredLaunch, endings_of, nodes_of, ranks_of, stored_launches
 from orch.sessions.runs import NoSuchRun, Run, Selection
-from orch_analysis.history.endings import outcome
+from orch_analysis.history.endings import Outcome, outcome
+from orch_analysis.history.goodput import Attempt, goodput_of, startup_of
 from orch_analysis.history.past import Past
 from orch_analysis.history.run import RunHistory, moment
 from orch_analysis.reduce.digest import HistoryDigest
 from orch_analysis.reduce.history import reduce_history
 from orch_analysis.schema.compare import Stretch
 from orch_analysis.schema.history import EarlierRun, JobHistory
-from orch_analysis.schema.watch import Ending, KeptHistories, KeptRank
+from orch_analysis.schema.watch import KeptRank
 from orch_analysis.verdict.account import Account
 from orch_analysis.verdict.stretch import require_stretch
 from orch_analysis.wording import capitalised, name_ranks
-from orch_storage import layout, watching
+from orch_storage import watching
 from orch_storage.errors import StoreError
 from orch_storage.layout import Scopes, is_within
 from orch_storage.store import Store
 from orch_workers.discovery import RankProcess
 from orch_workers.spec import SessionSpec
 
-_EARLIER_RUNS = 10
+_EARLIER_RUNS, _LAUNCHES_READ, _LONGEST_GAP_S = 10, 100, 86_400
 
 Histories = Mapping[int, HistoryDigest | str]
 """Each rank's history, or the reason why it has none."""
@@ -43,18 +46,12 @@ class FoundRun:
     nodes: dict[int, str]
     world_size: int | None
     histories: Histories
-    folder: str | None = None
-    files: Sequence[KeptHistories] = ()
-    """These two are for one that came from the store."""
+    stored: StoredLaunch | None = None
 
     @classmethod
     def running(cls, run: Run, histories: Histories) -> Self:
         nodes = {rank: process.node for rank, process in run.ranks.items()}
         return cls(run.names[0], run.scope, run.id, nodes, run.world_size, histories)
-
-    @property
-    def endings(self) -> dict[int, Ending]:
-        return {one.rank: one.ending for kept in self.files for one in kept.ranks if one.ending}
 
     def steps(self) -> RunHistory | None:
         """Return the histories of the ranks that have made steps, if any has."""
@@ -83,10 +80,9 @@ def find_run(
     except NoSuchRun:
         if spec.scope is not None:
             scopes = frozenset([spec.scope] if is_within(spec.scope, scopes) else [])
-        for folder in (
-            watching.history_folders(store, spec.job, scopes) if spec.job or spec.run else ()
-        ):
-            if layout.is_launch(folder, spec.run) and (found := _stored(store, folder)):
+        folders = watching.history_folders(store, spec.job, scopes) if spec.job or spec.run else ()
+        for launch in stored_launches(store, folders):
+            if launch.is_named(spec.run) and (found := _stored(launch)):
                 return found
         raise
     if not any(process.has_agent for process in run.ranks.values()):
@@ -109,38 +105,87 @@ def job_history(store: Store, found: FoundRun) -> JobHistory:
         findings=Account(past).findings() if past else [],
         warnings=_warnings(max(found.world_size or 0, max(found.nodes) + 1), found.histories),
     )
-    if found.files:
-        _add_ending(history, found)
+    digests = [one for one in found.histories.values() if not isinstance(one, str)]
+    history.startup = startup_of([one.startup for one in digests if one.startup])
+    ended = _add_ending(history, found.stored) if found.stored else None
     try:
         folders = watching.history_folders(store, found.job, frozenset([found.scope]))
-        own = found.folder or next((f for f in folders if layout.is_launch(f, found.id)), None)
-        others = [folder for folder in folders if folder != own][:_EARLIER_RUNS]
-        history.earlier_runs = [one for folder in others if (one := _earlier_run(store, folder))]
+        launches = list(islice(stored_launches(store, folders), _LAUNCHES_READ))
     except StoreError as error:
         history.warnings.append(f"Earlier runs are not listed. {error}")
+        launches = []
+    latest = _attempt(digests, past, found.stored, ended)
+    others = [one for one in launches if not _is_same(one, found, latest)]
+    history.earlier_runs = list(map(_earlier_run, others[:_EARLIER_RUNS]))
+    history.goodput = goodput_of([*_leading_to(latest, others), latest]) if latest else None
     return history
 
 
-def _stored(store: Store, folder: str) -> FoundRun | None:
-    files = watching.load_histories(store, folder)
-    if not (nodes := {rank.rank: kept.node for kept in files for rank in kept.ranks}):
+def _stored(launch: StoredLaunch) -> FoundRun | None:
+    if not (nodes := nodes_of(launch.files)):
         return None
-    histories = {rank.rank: _reduced(rank) for kept in files for rank in kept.ranks}
-    run, last = layout.launch_of(folder).rpartition("-")[2], files[-1]
-    return FoundRun(last.job, last.scope, run, nodes, last.world_size, histories, folder, files)
+    histories = {rank: _reduced(one) for rank, one in ranks_of(launch.files).items()}
+    run, last = launch.name.rpartition("-")[2], launch.files[-1]
+    return FoundRun(last.job, last.scope, run, nodes, last.world_size, histories, launch)
 
 
-def _add_ending(history: JobHistory, found: FoundRun) -> None:
-    ranks = [rank for kept in found.files for rank in kept.ranks]
-    saved = moment(found.files[-1].saved_ns)
-    history.is_running, history.ending = (
-        False,
-        f"It was last seen at {saved:%Y-%m-%d %H:%M:%S} UTC.",
+def _add_ending(history: JobHistory, launch: StoredLaunch) -> Outcome | None:
+    saved = moment(launch.files[-1].saved_ns)
+    history.is_running = False
+    history.ending = f"It was last seen at {saved:%Y-%m-%d %H:%M:%S} UTC."
+    history.steps = max(history.steps, _steps(ranks_of(launch.files).values()))
+    if not (endings := endings_of(launch.files)):
+        return None
+    ended = outcome(endings, nodes_of(launch.files))
+    history.findings[:0] = ended.findings
+    if any(one.was_seen for one in endings.values()):
+        history.ending = ended.sentence
+    return ended
+
+
+def _is_same(launch: StoredLaunch, found: FoundRun, latest: Attempt | None) -> bool:
+    if found.stored:
+        return launch.name == found.stored.name
+    return launch.ended_ns >= latest.started_ns if latest else launch.is_named(found.id)
+
+
+def _attempt(
+    digests: list[HistoryDigest],
+    past: Past | None,
+    launch: StoredLaunch | None,
+    ended: Outcome | None,
+) -> Attempt | None:
+    starts_ns = [one.startup.started_ns for one in digests if one.startup]
+    if not (launch or starts_ns):
+        return None
+    return Attempt(
+        started_ns=launch.started_ns if launch else min(starts_ns),
+        ended_ns=launch.ended_ns if launch else max(one.time_ns for one in digests),
+        has_failed=ended is not None and ended.kind != "finished",
+        past=past,
+        resumed=next((one.resumed for one in digests if one.resumed), None),
     )
-    if endings := found.endings:
-        ended = outcome(endings, found.nodes)
-        history.ending, history.findings[:0] = ended.sentence, ended.findings
-        history.steps = max(history.steps, _steps(ranks))
+
+
+def _leading_to(latest: Attempt | None, launches: list[StoredLaunch]) -> list[Attempt]:
+    """Return the launches that the latest carries on from, the oldest first.
+
+    A job's name is often used again. So they go back to one that finished, or to a long gap.
+    """
+    attempts = [latest] if latest else []
+    for launch in launches:
+        gap_s = (attempts[-1].started_ns - launch.ended_ns) / 1e9
+        if gap_s < 0:
+            continue
+        endings, nodes = endings_of(launch.firsts), nodes_of(launch.firsts)
+        ended = outcome(endings, nodes) if endings else Outcome("unknown", "")
+        if ended.kind == "finished" or gap_s > _LONGEST_GAP_S:
+            break
+        reduced = {rank: _reduced(one) for rank, one in ranks_of(launch.firsts[:1]).items()}
+        digests = [one for one in reduced.values() if not isinstance(one, str)]
+        past = FoundRun("", "", "", nodes, None, reduced).past()
+        attempts += filter(None, [_attempt(digests, past, launch, ended)])
+    return attempts[:0:-1]
 
 
 def _reduced(rank: KeptRank) -> HistoryDigest | str:
@@ -150,22 +195,18 @@ def _reduced(rank: KeptRank) -> HistoryDigest | str:
         return str(error)
 
 
-def _earlier_run(store: Store, folder: str) -> EarlierRun | None:
-    """Describe a launch from one node's file, so that a large job costs no more than a small."""
-    for kept in watching.load_histories(store, folder, limit=1):
-        ends_ns = [rank.ending.time_ns for rank in kept.ranks if rank.ending]
-        return EarlierRun(
-            run=layout.launch_of(folder),
-            steps=_steps(kept.ranks),
-            started=moment(kept.started_ns),
-            ended=moment(max(ends_ns, default=kept.saved_ns)),
-        )
-    return None
+def _earlier_run(launch: StoredLaunch) -> EarlierRun:
+    return EarlierRun(
+        run=launch.name,
+        steps=_steps(ranks_of(launch.firsts).values()),
+        started=moment(launch.started_ns),
+        ended=moment(launch.ended_ns),
+    )
 
 
 def _steps(ranks: Iterable[KeptRank]) -> int:
     def steps(rank: KeptRank) -> int:
-        pulse = rank.ending.pulse if rank.ending else None
+        pulse = end.pulse if (end := rank.ending or rank.last_seen) else None
         segments = rank.history.segments[-1:] if rank.history else []
         return max([pulse.step if pulse else 0, *(s.first_step + s.steps for s in segments)])
 

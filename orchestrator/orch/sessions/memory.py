@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from orch.errors import InputError
 from orch.sessions.history import FoundRun, find_run
+from orch.sessions.launches import StoredLaunch, endings_of
 from orch.sessions.runs import Selection
 from orch_analysis.memory.verdict import joined, of_endings
 from orch_analysis.schema.memory import GpuMemory, RankVerdict
@@ -33,7 +34,7 @@ def job_memory(
         return {}
 
     found = find_run(store, spec, select, ask, scopes)
-    return _at_its_end(store, found) if found.folder else _now(found, memories)
+    return _at_its_end(found.job, found.stored) if found.stored else _now(found, memories)
 
 
 def _now(found: FoundRun, memories: Memories) -> GpuMemory:
@@ -51,13 +52,15 @@ def _now(found: FoundRun, memories: Memories) -> GpuMemory:
     return memory
 
 
-def _at_its_end(store: Store, found: FoundRun) -> GpuMemory:
-    if (memory := of_endings(found.endings)) is None:
+def _at_its_end(job: str, launch: StoredLaunch) -> GpuMemory:
+    if (memory := of_endings(endings_of(launch.files))) is None:
         raise InputError(
-            f"Job {found.job!r} has ended, and no snapshot from an out-of-memory error is on "
+            f"Job {job!r} has ended, and no snapshot from an out-of-memory error is on "
             "record. `orch history` says how it ended."
         )
-    stored = set(store.names(found.folder or ""))
-    names = (layout.snapshot_name(one.rank) for one in memory.ranks)
-    memory.snapshots = [f"{store.url}/{found.folder}/{name}" for name in names if name in stored]
+    names = {layout.snapshot_name(one.rank) for one in memory.ranks}
+    keys = (
+        f"{f}/{name}" for f in launch.folders for name in launch.store.names(f) if name in names
+    )
+    memory.snapshots = list(map(launch.store.url_of, keys))
     return memory

@@ -109,7 +109,9 @@ class Detector:
                 self._incidents.close(hang)
         if self._is_overdue(launch):
             # While ranks are failing, the wait is for the crash.
-            is_failing = any(how_ended(one) != "finished" for one in launch.endings.values())
+            is_failing = any(
+                how_ended(one) not in ("finished", "left") for one in launch.endings.values()
+            )
             return None if hangs or is_failing else self._look_for_hang
         latest_s = min(
             (_WHILE_OPEN_S.get(one.kind, _LATEST_S) for one in is_open), default=_LATEST_S
@@ -201,7 +203,7 @@ class Detector:
         self._patience = launch.step, min(2 * launch.idle_s, launch.idle_s + _LATEST_S / 2)
         watch = self._controller.watch_for_hang(launch.run, MIN_PATIENCE_S)
         summary = diagnose(watch).summary
-        if summary.findings:
+        if summary.findings and summary.findings[0].cause == "hang":
             summary.findings[0].since_step = launch.step
             evidence = Evidence(summary, {WATCH_RECORD: msgspec.json.encode(watch)})
             self._incidents.open(launch, Alarm("hang", summary.findings[0]), evidence)
@@ -214,7 +216,7 @@ class Detector:
         hows = {how_ended(ending) for ending in endings.values()}
         if launch.has_ended:
             return True
-        if hows == {"finished"}:
+        if hows <= {"finished", "left"}:
             return False
         self._ending_since_s = self._ending_since_s or now_s
         grace_s = _CRASH_GRACE_S if "failed" in hows else STOP_GRACE_S
@@ -222,7 +224,8 @@ class Detector:
 
     def _judge_end(self, launch: Launch) -> None:
         nodes = {rank: process.node for rank, process in launch.run.ranks.items()}
-        sentence, crash, memory = ended = outcome(launch.endings, nodes, launch.running)
+        ended = outcome(launch.endings, nodes, launch.running)
+        sentence, crash, memory = ended.sentence, ended.crash, ended.memory
         is_open = [incident for incident in self._open(launch) if incident.kind != "crash"]
         # A hang ends in a crash when NCCL's watchdog fires, and that is the same trouble.
         is_known = any(one.kind == "hang" for one in is_open) or any(

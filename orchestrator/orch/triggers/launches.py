@@ -1,12 +1,13 @@
 """Keeps the controller's picture of every job that has an agent, from the workers' reports."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
 from orch.sessions.controller import Controller
-from orch.sessions.runs import Run, group_runs, run_key
+from orch.sessions.launches import generations
+from orch.sessions.runs import Run, group_runs
 from orch_analysis.align.steps import common_numbers
 from orch_analysis.history.run import moment
 from orch_analysis.schema.records import finished, step_spans
@@ -140,7 +141,7 @@ class Launches:
         reports = [report for own in self._reports.values() for report in own.values()]
         now_s, unnamed, silent = self._clock.monotonic_s(), {}, set(self.silent)
         self._places = defaultdict(dict)
-        for generation in _generations(reports):
+        for generation in generations(reports):
             by_process = {id(report.process): report for report in generation}
             for run in group_runs(report.process for report in generation):
                 own = {rank: by_process[id(process)] for rank, process in run.ranks.items()}
@@ -155,20 +156,3 @@ class Launches:
                     self._places[process.node][process.pid, process.start_ticks] = name, rank
                 yield Launch(name, run, own, {r for r, p in run.ranks.items() if p.node in silent})
         self._unnamed_since_s = unnamed
-
-
-def _generations(reports: Iterable[RankReport]) -> list[list[RankReport]]:
-    """Divide the processes of each run id. One that starts after another's end is a new launch."""
-    found: list[list[RankReport]] = []
-    latest: dict[object, tuple[list[RankReport], float]] = {}
-    for report in sorted(reports, key=lambda report: report.started_ns):
-        members, over_ns = latest.get(run_key(report.process), ([], 0))
-        if report.started_ns > over_ns:
-            members, over_ns = [], float("inf")
-            found.append(members)
-        members.append(report)
-        if ending := report.ending:
-            last_seen_ns = ending.pulse.time_ns if ending.pulse else report.started_ns
-            over_ns = min(over_ns, ending.time_ns if ending.was_seen else last_seen_ns)
-        latest[run_key(report.process)] = members, over_ns
-    return found

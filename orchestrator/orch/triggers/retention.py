@@ -3,14 +3,13 @@
 from datetime import timedelta
 
 from orch.sessions.controller import Controller
+from orch.sessions.launches import STILL_WRITTEN_S
 from orch.sessions.stored import surplus
 from orch.triggers.incidents import Incidents
 from orch.triggers.launches import Launches
 from orch_storage import layout, watching
 
 _SOONEST_S, _LATEST_S = 2, 3600
-# A worker copies a running job's history every minute.
-_STILL_WRITTEN_S = 180
 
 
 class Retention:
@@ -41,6 +40,6 @@ class Retention:
     def _prune_history(self, folder: str, now_s: float) -> None:
         files = watching.load_histories(self._store, folder)
         has_ended = all(rank.ending for kept in files for rank in kept.ranks)
-        age_s = self._retain_s if has_ended else max(self._retain_s, _STILL_WRITTEN_S)
+        age_s = self._retain_s if has_ended else max(self._retain_s, STILL_WRITTEN_S)
         if files and now_s - files[-1].saved_ns / 1e9 > age_s:
             self._store.delete_folder(folder)

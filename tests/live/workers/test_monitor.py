@@ -28,7 +28,7 @@ class Node:
     def find(self, job):
         def is_found():
             self.monitor._discover_at_s = 0
-            self.monitor._discover()
+            self.monitor.discover()
             return len(self.followed(job)) == job.size
 
         wait_for(is_found, "the job's ranks")

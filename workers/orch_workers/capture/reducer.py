@@ -18,7 +18,8 @@ from pathlib import Path
 from orch_storage import layout
 from orch_storage.files import write_whole
 from orch_workers.host import limits
-from orch_workers.host.children import Child, dying_with_parent, python_module
+from orch_workers.host.children import Child, dying_with_parent
+from orch_workers.host.own import python_module
 
 _NICENESS = 10
 _TIMEOUT_S = 300

@@ -1,6 +1,7 @@
 """Takes snapshots of ranks that may be hung, with no pause and no help from a stuck thread."""
 
 import contextlib
+import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from msgspec import Struct
 
 from orch_analysis.errors import InputError
 from orch_analysis.read.recorder import read_recorder
-from orch_analysis.schema.hang import RankSnapshot, ThreadSnapshot
+from orch_analysis.schema.hang import GLOO_SIDE, RankSnapshot, ThreadSnapshot
 from orch_analysis.schema.stacks import Frame, Stack
 from orch_analysis.stacks.code import (
     activity_of,
@@ -75,16 +76,26 @@ def save_dumps(ranks: dict[int, RankProcess], store_url: str, prefix: str) -> li
 
     def save(rank: int, process: RankProcess) -> list[Artifact]:
         artifacts = []
-        with contextlib.suppress(AgentError), AgentLink(process.pid, _AGENT_TIMEOUT_S) as link:
-            dumps = link.flight_recorder() if _is_overdue(link.status()) else []
-            for number, dump in enumerate(dumps[:_MAX_DUMPS]):
-                key = layout.flight_recorder_key(rank, number)
-                store.write(f"{prefix}/{key}", dump)
-                artifacts.append(Artifact.of_bytes(key, dump))
+        for number, dump in enumerate(read_dumps(process)):
+            key = layout.flight_recorder_key(rank, number)
+            store.write(f"{prefix}/{key}", dump)
+            artifacts.append(Artifact.of_bytes(key, dump))
         return artifacts
 
     with ThreadPoolExecutor(_RANKS_AT_ONCE) as pool:
         return [artifact for saved in pool.map(save, ranks, ranks.values()) for artifact in saved]
+
+
+def read_dumps(process: RankProcess) -> list[bytes]:
+    with contextlib.suppress(AgentError), AgentLink(process.pid, _AGENT_TIMEOUT_S) as link:
+        return link.flight_recorder()[:_MAX_DUMPS] if _is_overdue(link.status()) else []
+    return []
+
+
+def main_stack(pid: int) -> Stack:
+    """Return the stack of any Python process's main thread, or none if py-spy cannot read it."""
+    threads = _spy(pid, [])
+    return next((one.stack for one in threads if one.thread_name in ("MainThread", None)), ())
 
 
 def _snapshot(rank: int, process: RankProcess) -> RankSnapshot:
@@ -107,6 +118,9 @@ def _snapshot(rank: int, process: RankProcess) -> RankSnapshot:
             snapshot.thread = _thread_snapshot(pid, helpers[0], thread.stack + helpers[0].stack)
         if activity_of(thread.stack) == "data_loading":
             snapshot.loaders = _loader_snapshots(pid)
+            with contextlib.suppress(OSError):
+                shm = shutil.disk_usage(f"/proc/{pid}/root/dev/shm")
+                snapshot.shm_bytes = shm.free, shm.total
     return snapshot
 
 
@@ -150,6 +164,7 @@ def _ask_agent(snapshot: RankSnapshot, threads: list[_Thread]) -> AgentStatus | 
         with AgentLink(snapshot.pid, _AGENT_TIMEOUT_S) as link:
             status = link.status()
             snapshot.agent, snapshot.step = "answers", status.step or None
+            snapshot.handling, snapshot.skipped_updates = status.handling, status.skipped_updates
             # The first step holds start-up and compilation, which say nothing about the pace.
             times_ns = [boundary.time_ns for boundary in status.boundaries if boundary.step > 0]
             snapshot.longest_step_ns = max((b - a for a, b in pairwise(times_ns)), default=None)
@@ -188,7 +203,7 @@ def _add_recorder(snapshot: RankSnapshot, dumps: list[bytes], status: AgentStatu
     # A recorder that is turned off is empty, and must not pass for a rank with nothing to do.
     if recorder.newest_ns:
         for name, group in recorder.groups.items():
-            group.ranks = group.ranks or status.groups.get(name, [])
+            group.ranks = group.ranks or status.groups.get(name.removesuffix(GLOO_SIDE), [])
         snapshot.recorder = recorder
 
 

@@ -11,7 +11,7 @@ import psutil
 
 from orch_workers.agent_link import AgentError, AgentLink, AgentStatus, OtherRelease, socket_path
 from orch_workers.host import proc
-from orch_workers.host.children import OWN_PROCESS_VARIABLE
+from orch_workers.host.own import OWN_PROCESS_VARIABLE, SUPERVISOR
 
 LOADER_WORKER = "pt_data_worker"
 
@@ -22,7 +22,7 @@ _RANK_VARIABLES = (
     # Last, since mpirun inside Slurm leaves all of a node's ranks with that of its one helper.
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
-_LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "orch"}
+_LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "orch", SUPERVISOR}
 _GROUP_THREAD = re.compile(r"pt_gloo|gloo_tcp|pt_nccl")
 _AGENT_TIMEOUT_S = 2
 _MAX_NAME = 256

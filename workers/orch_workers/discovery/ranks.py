@@ -14,7 +14,7 @@ from orch_workers.agent_link import AgentStatus, socket_path
 from orch_workers.discovery.process import Process, family_pids, is_python
 from orch_workers.discovery.scope import is_allowed, may_profile, pod_of
 from orch_workers.host import proc
-from orch_workers.host.children import OWN_PROCESS_VARIABLE
+from orch_workers.host.own import OWN_PROCESS_VARIABLE, SUPERVISOR
 
 _AGENTS_ASKED_AT_ONCE = 32
 
@@ -96,8 +96,9 @@ def find_processes(node: str, pids: list[int], pattern: str | None) -> list[Rank
     def wanted(process: psutil.Process) -> bool:
         command = " ".join(process.cmdline())
         matches = pattern is not None and fnmatch.fnmatchcase(command, f"*{pattern}*")
-        # The command that asks holds the pattern too.
-        return process.pid in pids or (matches and "--match" not in command)
+        # The command that asks holds the pattern too, and so does `orch run`.
+        is_orch = "--match" in command or SUPERVISOR in command
+        return process.pid in pids or (matches and not is_orch)
 
     chosen = [p for p in _read(psutil.pids(), wanted) if OWN_PROCESS_VARIABLE not in p.environment]
     found = _describe(chosen, {}, node)

@@ -13,16 +13,10 @@ from typing import IO, Any, TypeVar
 import msgspec
 import psutil
 
+from orch_workers.host.own import python_module
+
 T = TypeVar("T")
 Child = subprocess.Popen[bytes]
-
-# Set for orch's own processes, which under Slurm have a rank variable like any task.
-OWN_PROCESS_VARIABLE = "ORCH_OWN_PROCESS"
-
-
-def python_module(name: str, *args: str) -> list[str]:
-    """Return the command that runs a module, with the working folder left off the import path."""
-    return [sys.executable, "-P", "-m", name, *args]
 
 
 def dying_with_parent(command: list[str]) -> list[str]:

@@ -1,12 +1,17 @@
 """Reads what psutil leaves out of /proc."""
 
 import contextlib
+import fcntl
 import os
 import re
+import struct
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 _PF_EXITING = 0x4
+# From linux/pidfd.h. Of `struct pidfd_info`, these are the mask and the exit status.
+_PIDFD_GET_INFO, _INFO_EXIT, _INFO = 0xC040FF0B, 1 << 3, struct.Struct("Q52xi")
 
 
 class Stat(NamedTuple):
@@ -25,6 +30,33 @@ def read_stat(pid: int) -> Stat:
     flags = int(fields[6])
     exit_code = os.waitstatus_to_exitcode(int(fields[49])) if flags & _PF_EXITING else None
     return Stat(fields[0] == b"Z", int(fields[1]), flags, int(fields[19]), exit_code)
+
+
+def started_ns(start_ticks: int) -> int:
+    """Return a process's start as Unix time. psutil's can be a second off."""
+    since_boot_ns = start_ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+    return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME) + since_boot_ns
+
+
+class Handle:
+    """Gives a process's exit status even after its parent has collected it, from Linux 6.15 on."""
+
+    def __init__(self, pid: int) -> None:
+        self._descriptor: int | None = None
+        with contextlib.suppress(OSError, AttributeError):
+            self._descriptor = os.pidfd_open(pid)
+
+    def exit_code(self) -> int | None:
+        with contextlib.suppress(OSError):
+            if self._descriptor is not None:
+                info = fcntl.ioctl(self._descriptor, _PIDFD_GET_INFO, _INFO.pack(_INFO_EXIT, 0))
+                mask, status = _INFO.unpack(info)
+                return os.waitstatus_to_exitcode(status) if mask & _INFO_EXIT else None
+        return None
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
 
 
 def oom_kills() -> int | None:

@@ -10,19 +10,23 @@ import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
+from orch_analysis.schema.records import HardwareError
 from orch_analysis.schema.watch import Ending, KeptHistories, KeptRank, Pulse
 from orch_storage import layout, watching
 from orch_storage.errors import StoreError
 from orch_storage.store import Store
 from orch_workers import discovery
+from orch_workers.capture.snapshot import read_dumps, take_snapshots
 from orch_workers.discovery import RankProcess
 from orch_workers.host import proc
+from orch_workers.host.hardware import Hardware
+from orch_workers.monitor.family import Family
 from orch_workers.monitor.follower import Follower
 
 log = logging.getLogger(__name__)
@@ -32,7 +36,10 @@ Key = tuple[int, int]
 
 _TICK_S = 1
 _SCAN_EVERY_S, _DISCOVER_EVERY_S = 2, 30
-_SAVE_EVERY_S, _SAVE_AGAIN_S = 60, 5
+_SAVE_EVERY_S, _SAVE_AGAIN_S, _HARDWARE_EVERY_S = 50, 5, 30
+# A stalled rank is looked at once it has waited this share of the job's timeout. A look reads the
+# flight recorder, which is not safe enough for every long checkpoint of a healthy job.
+_STALL_SHARE, _LOOK_GAP_S, _LOOK_AGAIN_S = 0.5, 1, 30
 # For when no controller comes back to say that an ended rank can be forgotten.
 _KEEP_ENDED_S = 86_400
 
@@ -67,19 +74,31 @@ class NodeReport(Struct, kw_only=True):
 
 
 class Monitor:
-    def __init__(self, node: str, orders: Orders) -> None:
-        self._node, self._orders = node, orders
+    """With a `family`, it follows only those ranks, and its owner calls `discover`."""
+
+    def __init__(self, node: str, orders: Orders, family: Family | None = None) -> None:
+        self._node, self._orders, self._family = node, orders, family
+        self._hardware: Hardware | None = None
+        self._reading_hardware, self._saving = threading.Lock(), threading.Lock()
         self._followers: dict[Key, Follower] = {}
         self._places: dict[Key, tuple[str, int]] = {}
         # A worker that replaces this one must not overwrite the ranks that only this one saw.
         self._own_id = secrets.token_hex(3)
-        self._saved: dict[str, tuple[float, tuple[int, int]]] = {}
-        self._is_behind = False
+        self._saved: dict[str, tuple[float, tuple[int, ...]]] = {}
+        self._is_behind = self._is_running = False
+        self._retry_at_s = 0.0
         self._agent_pids: set[int] = set()
         self._discover_at_s = 0.0
         self._is_over = threading.Event()
-        self._discover()
-        for chore, every_s in (self._discover, _SCAN_EVERY_S), (self._save_due, _TICK_S):
+        chores: list[tuple[Callable[[], object], float]] = [
+            (self.save_due, _TICK_S),
+            (self._look_at_stalls, _TICK_S),
+            (self.hardware_errors, _HARDWARE_EVERY_S),
+        ]
+        if family is None:
+            self.discover()
+            chores.append((self.discover, _SCAN_EVERY_S))
+        for chore, every_s in chores:
             threading.Thread(target=self._repeat, args=(chore, every_s), daemon=True).start()
 
     @property
@@ -95,7 +114,7 @@ class Monitor:
                 process=one.process,
                 started_ns=one.started_ns,
                 launch=self._places.get(key, (None,))[0],
-                pulse=one.pulse and replace(one.pulse, frames=[], raised=None),
+                pulse=one.pulse and replace(one.pulse, frames=[], raised=None, handling=None),
                 idle_s=one.idle_s,
                 still_s=one.still_s,
                 ending=one.ending,
@@ -110,18 +129,61 @@ class Monitor:
         for follower in list(self._followers.values()):
             follower.drop()
 
-    def _repeat(self, chore: Callable[[], None], every_s: float) -> None:
+    def hardware_errors(self) -> list[HardwareError]:
+        """Return the node's recent errors. A call into a driver that has hung is not waited for."""
+        if not self._followers or not self._reading_hardware.acquire(timeout=_TICK_S):
+            return []
+        try:
+            self._hardware = self._hardware or Hardware()
+            return self._hardware.recent()
+        finally:
+            self._reading_hardware.release()
+
+    def histories(self, launch: str | None) -> KeptHistories | None:
+        """Return what is known of a launch's ranks on this node."""
+        followers = self._launches(self._places, dict(self._followers)).get(launch or "")
+        return self._kept(followers) if followers else None
+
+    def _repeat(self, chore: Callable[[], object], every_s: float) -> None:
         while not self._is_over.wait(every_s):
             try:
                 chore()
             except Exception:
                 log.exception("%s failed", chore.__name__)
 
-    def _discover(self) -> None:
-        """Follow new ranks. A full search is costly, so it waits for a change among the agents."""
+    def discover(self) -> None:
+        """Follow new ranks."""
+        was_running = self._is_running
+        self._is_running = any(one.ending is None for one in list(self._followers.values()))
+        if self._family and was_running and not self._is_running:
+            self._family.expect_launch()
+        found = self._family.find() if self._family else self._find_on_node()
+        if found is None:
+            return
+        ranks = {(rank.pid, rank.start_ticks): rank for rank in found}
+        for key, rank in ranks.items():
+            if key in self._followers and rank.agent:
+                self._followers[key].process = replace(rank, agent=None)
+            elif key not in self._followers and (self._family or _is_rank(rank)):
+                early = self._family.take_early(rank.pid) if self._family else None
+                with contextlib.suppress(OSError, psutil.Error):
+                    self._followers[key] = Follower(
+                        rank, self.hardware_errors, early, is_service=not self._family
+                    )
+                self._is_running = True
+        if ranks and self._hardware is None:
+            threading.Thread(target=self.hardware_errors, daemon=True).start()
+        for key, follower in list(self._followers.items()):
+            pulse = follower.pulse
+            has_no_part = pulse and not (pulse.step or pulse.is_exiting or pulse.world_size)
+            if found and key not in ranks and has_no_part and proc.is_running(*key):
+                self._followers.pop(key).drop()
+
+    def _find_on_node(self) -> list[RankProcess] | None:
+        """Return the ranks with agents. A search is costly, so it waits for a new agent."""
         pids = discovery.agent_pids()
         if pids <= self._agent_pids and time.monotonic() < self._discover_at_s:
-            return
+            return None
         found = (
             [rank for rank in discovery.find_ranks(self._node) if rank.has_agent] if pids else []
         )
@@ -131,26 +193,51 @@ class Monitor:
         self._discover_at_s = time.monotonic() + (
             2 * _SCAN_EVERY_S if is_starting else _DISCOVER_EVERY_S
         )
-        ranks = {(rank.pid, rank.start_ticks): rank for rank in found}
-        for key, rank in ranks.items():
-            if key in self._followers and rank.agent:
-                self._followers[key].process = replace(rank, agent=None)
-            elif key not in self._followers and _is_rank(rank):
-                with contextlib.suppress(OSError, psutil.Error):
-                    self._followers[key] = Follower(rank)
-        for key, follower in list(self._followers.items()):
-            pulse = follower.pulse
-            is_wrapper = key[0] in pids and key not in ranks and pulse and not pulse.step
-            if is_wrapper and proc.is_running(*key):
-                self._followers.pop(key).drop()
+        return found
+
+    def _look_at_stalls(self) -> None:
+        """Take two snapshots of each launch that is on its way to its timeout."""
+        for ranks in self._launches(self._places, dict(self._followers)).values():
+            running = {rank: one for rank, one in ranks.items() if not one.ending}
+            if any(map(_is_due_a_look, running.values())):
+                processes = {rank: one.process for rank, one in running.items()}
+                steps = [one.pulse and one.pulse.step for one in running.values()]
+                before = take_snapshots(processes)
+                self._is_over.wait(_LOOK_GAP_S)
+                pairs = zip(running.values(), steps, before, take_snapshots(processes), strict=True)
+                for one, step, *looks in pairs:
+                    # A look that the job's end cut short would show the end, and not the hang.
+                    if (
+                        one.pulse
+                        and one.pulse.step == step
+                        and all(look.state != "dead" for look in looks)
+                    ):
+                        one.looks = looks
+                for one in running.values():
+                    one.dumps = read_dumps(one.process) or one.dumps
+
+    @staticmethod
+    def _launches(
+        places: dict[Key, tuple[str, int]], followers: dict[Key, Follower]
+    ) -> dict[str, dict[int, Follower]]:
+        launches: dict[str, dict[int, Follower]] = defaultdict(dict)
+        for key in followers.keys() & places:
+            launches[places[key][0]][places[key][1]] = followers[key]
+        return launches
+
+    def save_due(self) -> bool:
+        """Store what has changed or is due, and return whether the store took it."""
+        with self._saving:
+            if self._is_behind and time.monotonic() < self._retry_at_s:
+                return False
+            self._save_due()
+            return not self._is_behind
 
     def _save_due(self) -> None:
-        launches: dict[str, dict[int, Follower]] = defaultdict(dict)
         # In the reverse of the order in which `report` sets them, so that a launch is never
         # forgotten without a rank that the same orders placed in it.
         settled, places, followers = self._orders.settled, self._places, dict(self._followers)
-        for key in followers.keys() & places:
-            launches[places[key][0]][places[key][1]] = followers[key]
+        launches = self._launches(places, followers)
         unplaced = [followers[key] for key in followers.keys() - places]
         try:
             done = {
@@ -160,7 +247,7 @@ class Monitor:
             }
         except StoreError:
             self._is_behind, done = True, set()
-            self._is_over.wait(_SAVE_AGAIN_S)
+            self._retry_at_s = time.monotonic() + _SAVE_AGAIN_S
         else:
             self._is_behind = False
         done &= settled
@@ -174,34 +261,81 @@ class Monitor:
 
     def _save(self, launch: str, followers: dict[int, Follower]) -> bool:
         """Store the launch's ranks in one file, if that is due. Return whether it is final."""
-        ranks = [KeptRank(rank=r, history=f.history, ending=f.ending) for r, f in followers.items()]
-        stepped = sum(bool(rank.history and rank.history.segments) for rank in ranks)
-        ended = sum(rank.ending is not None for rank in ranks)
-        saved_s, state = self._saved.get(launch, (-math.inf, None))
-        is_final = ended == len(ranks)
-        if state != (stepped, ended) or (
-            not is_final and time.monotonic() - saved_s >= _SAVE_EVERY_S
-        ):
-            first = min(followers.values(), key=lambda follower: follower.started_ns)
-            histories = KeptHistories(
-                job=first.process.names[0],
-                scope=first.process.scope,
-                node=self._node,
-                world_size=first.process.world_size,
-                started_ns=first.started_ns,
-                saved_ns=time.time_ns(),
-                ranks=ranks,
-            )
-            folder = layout.history_folder(first.process.scope, first.process.names[0], launch)
-            key = layout.history_key(folder, self._node, self._own_id)
-            store = Store(self._orders.store_url)
-            for rank, one in followers.items():
-                if one.ending and one.ending.memory and one.at_error and one.at_error.data:
-                    store.write(f"{folder}/{layout.snapshot_name(rank)}", one.at_error.data)
-                    one.at_error = None
+        histories = self._kept(followers)
+        ranks, folder = (
+            histories.ranks,
+            layout.history_folder(histories.scope, histories.job, launch),
+        )
+        key = layout.history_key(folder, self._node, self._own_id)
+        is_final = all(rank.ending for rank in ranks)
+        is_left_to_service = bool(self._family) and all(
+            one.pulse and one.pulse.has_service for one in followers.values()
+        )
+        state = (
+            is_left_to_service,
+            sum(bool(rank.history and rank.history.segments) for rank in ranks),
+            sum(rank.ending is not None for rank in ranks),
+            sum(bool(one.looks) + bool(one.dumps) for one in followers.values()),
+        )
+        saved_s, saved_state = self._saved.get(launch, (-math.inf, None))
+        is_due = (
+            not (is_final or is_left_to_service) and time.monotonic() - saved_s >= _SAVE_EVERY_S
+        )
+        if state == saved_state and not is_due:
+            return is_final
+        store = Store(self._orders.store_url)
+        if not is_left_to_service:
             watching.save_histories(store, key, histories)
-            self._saved[launch] = time.monotonic(), (stepped, ended)
+            for rank, one in followers.items():
+                for name, data in _raw_files(rank, one):
+                    store.write(f"{folder}/{name}", data)
+        elif saved_state and not saved_state[0]:
+            store.delete(key)
+        self._saved[launch] = time.monotonic(), state
         return is_final
+
+    def _kept(self, followers: dict[int, Follower]) -> KeptHistories:
+        first = min(followers.values(), key=lambda follower: follower.started_ns)
+        return KeptHistories(
+            job=first.process.names[0],
+            scope=first.process.scope,
+            node=self._node,
+            world_size=first.process.world_size,
+            rendezvous=first.process.rendezvous,
+            is_from_run=bool(self._family),
+            started_ns=first.started_ns,
+            saved_ns=time.time_ns(),
+            ranks=[
+                KeptRank(
+                    rank=rank,
+                    history=one.history,
+                    ending=(ending := one.ending),
+                    last_seen=None if ending else one.last_seen(),
+                )
+                for rank, one in sorted(followers.items())
+            ],
+        )
+
+
+def _raw_files(rank: int, follower: Follower) -> Iterator[tuple[str, bytes]]:
+    """Yield the files that PyTorch's own tools read, each with its name."""
+    if follower.ending and follower.ending.memory and follower.at_error and follower.at_error.data:
+        yield layout.snapshot_name(rank), follower.at_error.data
+    for number, dump in enumerate(follower.dumps):
+        yield layout.flight_recorder_name(rank, number), dump
+
+
+def _is_due_a_look(follower: Follower) -> bool:
+    """Return whether it has stalled for half its timeout, or half as long again since a look."""
+    pulse, still_s = follower.pulse, follower.last_seen().still_s
+    if pulse is None or pulse.timeout_s is None or pulse.is_exiting:
+        return False
+    since_look_s = (
+        (time.time_ns() - follower.looks[-1].time_ns) / 1e9 if follower.looks else math.inf
+    )
+    return still_s >= _STALL_SHARE * pulse.timeout_s and since_look_s >= max(
+        still_s / 3, _LOOK_AGAIN_S
+    )
 
 
 def _end_lacks_a_rank(launch: Collection[Follower], unplaced: Iterable[Follower]) -> bool:

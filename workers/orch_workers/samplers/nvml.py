@@ -4,6 +4,7 @@ from orch_analysis.reduce.metrics import COUNTED_POWER, add_gpus
 from orch_analysis.schema import records
 from orch_analysis.schema.records import GpuDevice, GpuProcess
 from orch_storage.manifest import SamplerResult
+from orch_workers.host.hardware import Hardware
 from orch_workers.samplers.base import SamplerKind, Site, Target
 from orch_workers.samplers.system import shown_as
 from orch_workers.samplers.table import BIT_MASK, TableSampler
@@ -17,6 +18,7 @@ class NvmlSampler(TableSampler):
         from orch_workers.samplers.gpus import open_gpus
 
         self._gpus = open_gpus()
+        self._hardware = Hardware()
         super().start()
 
     def stop(self) -> dict[int, SamplerResult]:
@@ -25,7 +27,9 @@ class NvmlSampler(TableSampler):
         try:
             results = super().stop()
             self._tie_to_ranks()
+            self.site.record.hardware = self._hardware.recent()
         finally:
+            self._hardware.close()
             close_gpus(self._gpus)
         self.site.record.gpus = [gpu.device for gpu in self._gpus]
         return results

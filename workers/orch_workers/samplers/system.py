@@ -15,7 +15,7 @@ from orch_storage.manifest import SamplerResult
 from orch_workers.discovery.process import LOADER_WORKER
 from orch_workers.discovery.scope import is_allowed, pod_of
 from orch_workers.host import proc
-from orch_workers.host.children import OWN_PROCESS_VARIABLE
+from orch_workers.host.own import OWN_PROCESS_VARIABLE
 from orch_workers.samplers.base import SamplerKind, Site, Target, partial
 from orch_workers.samplers.table import Rates, Reading, Table, TableSampler
 

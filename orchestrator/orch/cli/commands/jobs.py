@@ -1,6 +1,6 @@
 """Commands that start, list and act on running jobs."""
 
-import os
+import shutil
 import signal
 from datetime import timedelta
 from pathlib import Path
@@ -55,33 +55,27 @@ def run(
     store: StoreFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Start a job with the agent. Its output and exit status are the job's own."""
+    """Start a job with the agent, and keep its record. Its output and exit status stay its own."""
     from orch.launch.agent import job_environment
+    from orch.launch.supervisor import LaunchRequest, become_supervisor
 
     require_linux("`orch run`")
     if not job.strip() or len(job) > _MAX_NAME or job != job.encode(errors="replace").decode():
         raise InputError(
             f"--job takes a name in UTF-8 of up to {_MAX_NAME} characters, as in train."
         )
-    if not profile and (duration or rate or store):
-        raise InputError("--duration, --rate and --store need --profile.")
+    if not profile and (duration or rate):
+        raise InputError("--duration and --rate need --profile.")
     environment = job_environment(job)
     if signal_dir is not None:
         environment["ORCH_SIGNAL_DIR"] = str(signal_dir.absolute())
         # The job inherits this, so the signal kills no wrapper, and no rank that is still starting.
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-    try:
-        if profile:
-            from orch.launch.supervisor import LaunchRequest, supervise
-
-            supervise(words, environment, LaunchRequest(job, _duration_s(duration), rate, store))
-        # Python ignores these signals, and the job would inherit that.
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(number, signal.SIG_DFL)
-        os.execvpe(words[0], words, environment)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise InputError(f"Cannot run {words[0]!r}: {cause}. Check the command after --.") from None
+    if not shutil.which(words[0]):
+        cause = "Permission denied" if Path(words[0]).exists() else "No such file or directory"
+        raise InputError(f"Cannot run {words[0]!r}: {cause}. Check the command after --.")
+    request = LaunchRequest(job, _duration_s(duration) if profile else None, rate, store)
+    become_supervisor(words, environment, request)
 
 
 def _duration_s(text: str | None) -> float:
@@ -150,7 +144,7 @@ def history(
 def hang(
     paths: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PATH]...", help="Flight-recorder dumps: files, folders or URLs."),
+        typer.Argument(metavar="[PATH]...", help="Dumps or logs: files, folders or URLs."),
     ] = None,
     job: Annotated[str | None, value("NAME", "A running job, as `orch jobs` lists it.")] = None,
     run: Annotated[str | None, value("ID", "One of several runs with that name.")] = None,
@@ -178,15 +172,37 @@ def hang(
             write_report(Path(report), summary, sources=paths)
         finish_with_summary(summary, as_json, verbose=verbose)
     if paths or not (job or run):
-        raise InputError("Give either --job NAME for a running job, or only a PATH with dumps.")
-    with orch.Client(address, store=store) as client:
-        session = client.hang(
-            job, run=run, scope=scope, patience_s=values.seconds("--patience", patience)
+        raise InputError(
+            "Give either --job NAME for a running job, or only a PATH with dumps or a log."
         )
+    with orch.Client(address, store=store) as client:
+        patience_s = values.seconds("--patience", patience)
+        try:
+            session = client.hang(job, run=run, scope=scope, patience_s=patience_s)
+        except InputError as error:
+            summary = _how_it_ended(client, error, job, run, scope)
+            if report is not None:
+                write_report(Path(report), summary)
+            finish_with_summary(summary, as_json, verbose=verbose)
         summary = session.summary
         if report is not None:
             write_page(Path(report), session.read(layout.REPORT))
     finish_with_summary(summary, as_json, verbose=verbose)
+
+
+def _how_it_ended(
+    client: "orch.Client", error: InputError, job: str | None, run: str | None, scope: str | None
+) -> "orch.Summary":
+    """Return the stored verdict on a job that hung or crashed, or else raise the error."""
+    try:
+        past = client.history(job, run=run, scope=scope)
+    except InputError:
+        raise error from None
+    if past.is_running:
+        raise error
+    if not past.findings or past.findings[0].cause not in ("hang", "crash"):
+        raise InputError(f"Job {past.job!r} is not running. {past.ending}")
+    return orch.Summary(findings=past.findings, warnings=[f"The job has ended. {past.ending}"])
 
 
 def stop(

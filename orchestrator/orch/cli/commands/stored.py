@@ -181,12 +181,13 @@ def prune(
     address: AddressFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Delete old sessions, by age or by count. One that is running is never deleted."""
+    """Delete old sessions and jobs' records, by age or by count, but none that is running."""
     older_than_s = values.seconds("--older-than", older_than)
-    pruned = orch.Client(address, store=store).prune(
-        older_than_s=older_than_s, keep=keep, job=job, dry_run=dry_run
-    )
-    lines = [f"{session.id}  {session.job}" for session in pruned]
-    lines.append(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(pruned), 'session')}.")
-    document = {"dry_run": dry_run, "sessions": [describe(session) for session in pruned]}
+    client = orch.Client(address, store=store)
+    pruned = client.prune(older_than_s=older_than_s, keep=keep, job=job, dry_run=dry_run)
+    runs = client.prune_histories(older_than_s=older_than_s, keep=keep, job=job, dry_run=dry_run)
+    lines = [f"{session.id}  {session.job}" for session in pruned] + runs
+    what = counted(len(pruned), "session") + f" and {counted(len(runs), 'record')}" * bool(runs)
+    lines.append(f"{'Would delete' if dry_run else 'Deleted'} {what}.")
+    document = {"dry_run": dry_run, "sessions": list(map(describe, pruned)), "histories": runs}
     emit(document, as_json, "\n".join(lines))
