@@ -8,7 +8,7 @@ SOURCES := agent analysis storage workers orchestrator
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: setup minio helm prometheus demo test test-unit test-slow lint docs lock bench bench-faults soak test-install test-k8s
-.PHONY: bench-compare bench-watch test-agent test-frameworks gpu-wheels gpu-check
+.PHONY: bench-endings bench-compare bench-watch test-agent test-frameworks gpu-wheels gpu-check
 
 # Tests start orch hundreds of times, and under PYTHONDONTWRITEBYTECODE each would compile it.
 setup: .venv/installed
@@ -78,6 +78,9 @@ soak: setup
 bench-compare: setup
 	$(BIN)/python -m benchmarks.compare --busy --jobs 5
 	$(BIN)/python -m benchmarks.compare
+
+bench-endings: setup
+	$(BIN)/python -m benchmarks.endings
 
 bench-watch: setup minio
 	$(BIN)/python -m benchmarks.watch

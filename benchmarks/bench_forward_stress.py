@@ -22,7 +22,7 @@ def main(count: int) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch)
         with LiveJob(out, "--variant", "inference", "--delay-s", 0.002, ranks=None) as job:
-            process = psutil.Process(job.process.pid)
+            process = psutil.Process(job.pid)
             stress(process.pid, out / "traces", SETTLING_CAPTURES)
             before = process.memory_info().rss
             read_back = stress(process.pid, out / "traces", count)

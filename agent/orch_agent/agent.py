@@ -105,7 +105,7 @@ class Agent:
         if hasattr(torch.cuda, "CUDAGraph"):
             self.graphs.watch(torch)
         with suppress_own(Exception):
-            self.memory.watch(torch)
+            self.memory.watch()
         if "torch traces" not in self.torch_problems:
             self._main_thread = threads.MainThreadCall(self._check_budget, torch_compat.untraced)
             gloo.watch()

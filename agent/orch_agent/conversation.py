@@ -42,7 +42,7 @@ _VARIABLES = (
     "MASTER_PORT",
 )
 _RECENT_BOUNDARIES = 32
-_LONGEST_WAIT_S = 30
+_LONGEST_WAIT_S, _MAX_MARKS = 30, 8
 _STALLED_NS = 1_000_000_000
 _PULSE_BOUNDARIES, _PULSE_FRAMES, _LONGEST_PULSE_S = 8, 128, 5
 
@@ -153,7 +153,7 @@ class Conversation:
 
     def op_pulse(self, request: Message) -> Message:
         """Reply after `wait_s`, or as soon as Python begins to exit."""
-        self._agent.farewell.follow(self, is_service=bool(request["is_service"]))
+        self._agent.farewell.follow(self, request["store_mark"])
         self._agent.farewell.wait(min(float(request["wait_s"]), _LONGEST_PULSE_S))
         return _pulse(self._agent, Clock())
 
@@ -246,7 +246,7 @@ def _pulse(agent: Agent, clock: Clock) -> Message:
         "handling": None if is_exiting else _handling(agent, recent),
         "first_step_ns": agent.first_step_ns and clock.unix_ns(agent.first_step_ns),
         "step_descriptor": agent.farewell.step_descriptor,
-        "has_service": any(list(agent.farewell.followers.values())),
+        "store_marks": list(filter(None, list(agent.farewell.followers.values())))[:_MAX_MARKS],
         **torch_state.world(),
         "memory_errors": agent.memory.errors,
     }

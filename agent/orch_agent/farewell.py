@@ -21,8 +21,8 @@ _FOUND_WITHIN_S = 2
 
 class Farewell:
     def __init__(self) -> None:
-        self.followers: dict[object, bool] = {}
-        """For each, whether it is a service's."""
+        self.followers: dict[object, str | None] = {}
+        """Each that is a service's worker has a mark of the store to which it copies the record."""
         self.has_begun = False
         self.exception: dict[str, Any] | None = None
         self.step: Any = [0]
@@ -31,8 +31,8 @@ class Farewell:
         self._until_news = _held_lock()
         self._awaited_until_s = time.monotonic() + _FOUND_WITHIN_S * (RECORDED_VARIABLE in environ)
 
-    def follow(self, follower: object, *, is_service: bool) -> None:
-        self.followers[follower] = is_service
+    def follow(self, follower: object, store_mark: str | None) -> None:
+        self.followers[follower] = store_mark
         if self._awaited_until_s:
             self._awaited_until_s = 0
             self._share_step()

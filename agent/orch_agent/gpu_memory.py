@@ -34,13 +34,12 @@ class GpuMemory:
         self._job_records = False
         self._paid_until_s = 0.0
 
-    def watch(self, torch: Any) -> None:
+    def watch(self) -> None:
         def job_records(_: object) -> None:
             self._job_records |= not self._is_switching
 
-        for name in torch_compat.MEMORY_RECORDERS:
-            if hasattr(torch._C, name):
-                setattr(torch._C, name, observed(getattr(torch._C, name), before=job_records))
+        for owner, name in torch_compat.memory_recorders():
+            setattr(owner, name, observed(getattr(owner, name), before=job_records))
         if torch_state.uses_cuda():
             is_recording = torch_compat.find("records_memory")
             self._job_records = is_recording is None or is_recording()
@@ -145,7 +144,7 @@ def _addresses() -> dict[str, list[int]]:
             if is_real and tensor.device.type == "cuda" and tensor.layout == torch.strided:
                 yield tensor.data_ptr()
 
-    with torch._C.DisableTorchFunction():
+    with torch_compat.find("no_overrides")():
         return {
             "weights": list(on_gpu(weights)),
             "gradients": list(on_gpu([weight.grad for weight in weights if weight.is_leaf])),

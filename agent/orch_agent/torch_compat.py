@@ -27,6 +27,7 @@ _PLACES = {
     "optimizer_hook": ["torch.optim.optimizer:register_optimizer_step_post_hook"],
     "optimizer_hooks": ["torch.optim.optimizer:_global_optimizer_post_hooks"],
     "optimizer_wrapper": ["torch.optim.optimizer:Optimizer.profile_hook_step"],
+    "no_overrides": ["torch._C:DisableTorchFunction"],
     "scaler": ["torch.amp.grad_scaler:GradScaler", "torch.cuda.amp.grad_scaler:GradScaler"],
     "module_call": [f"{_MODULE}:Module._call_impl"],
     "forward_pre_hooks": [f"{_MODULE}:_global_forward_pre_hooks"],
@@ -73,8 +74,6 @@ _PLACES = {
 }
 
 SCALERS_STEP = "_maybe_opt_step"
-MEMORY_RECORDERS = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
-"""The functions in `torch._C` through which a job records its allocations."""
 
 _STEPS = "graph_task_id is_compiling module_call forward_pre_hooks forward_hooks"
 # The names that each feature cannot do without. A name in no list is optional.
@@ -153,6 +152,13 @@ def timeout_s(group: Any) -> float:
     """Return how long a process group waits for a collective. With two backends, the shorter."""
     backends = map(group._get_backend, group._device_types)
     return float(min(backend.options._timeout.total_seconds() for backend in backends))
+
+
+def memory_recorders() -> list[tuple[Any, str]]:
+    """Return the places of the functions through which a job records its allocations."""
+    bindings = sys.modules["torch._C"]
+    names = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy")
+    return [(bindings, name) for name in names if hasattr(bindings, name)]
 
 
 def has_optimizer() -> bool:

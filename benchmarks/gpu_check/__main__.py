@@ -86,6 +86,13 @@ def autograd_thread(job: Job, keep: Keep) -> Iterator[Row]:
     yield Row("a hook's stack", "clip_slowly" in "".join(functions[:1]), ", ".join(functions[:2]))
 
 
+def out_of_memory(job: Job, keep: Keep) -> Iterator[Row]:
+    found = [(f["cause"], f["ranks"], f["location"] or "") for f in job.findings_after_its_end()]
+    yield Row("the rank", [one[:2] for one in found[:1]] == [("crash", [1])], str(found[:1]))
+    is_right = any(one[:2] == ("memory_growth", [1]) and "keep_logits" in one[2] for one in found)
+    yield Row("cause and line", is_right, str(found[1:]), needs_gpu=True)
+
+
 def planted(cause: str, ranks: tuple[int, ...] = (0,)) -> Callable[[Job, Keep], Iterator[Row]]:
     """Return a check that the first finding has this cause, and the measured saving."""
 
@@ -115,6 +122,7 @@ CHECKS = [
     ("large", "large", 1, whole),
     ("NCCL, slow rank", "data_parallel", 2, planted("python", ranks=(1,))),
     ("NCCL, FSDP", "sharded", 2, whole),
+    ("out of memory", "leaking", 3, out_of_memory),
     ("long step", "long_step", 1, part_of_a_step),
     ("autograd thread", "slow_backward", 1, autograd_thread),
     *(

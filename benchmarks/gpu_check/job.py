@@ -123,6 +123,21 @@ def data_parallel() -> Step:
     return read_from_slow_disk
 
 
+def leaking() -> Step:
+    """The fault makes rank 1 keep a tensor from each step, until its GPU is full."""
+    step, kept = transformer(nn.parallel.DistributedDataParallel, depth=1), []
+
+    def keep_logits(faulty: bool) -> torch.Tensor:
+        if faulty and RANK == 1:
+            kept.append(torch.empty(1 << 28 if ON_GPU else 8, dtype=torch.uint8, device=DEVICE))
+            time.sleep(0.02)
+        if len(kept) > 40 and not ON_GPU:
+            raise torch.OutOfMemoryError("A dry run has no GPU to fill.")
+        return step(faulty)
+
+    return keep_logits
+
+
 def sharded() -> Step:
     from torch.distributed.fsdp import fully_shard
 

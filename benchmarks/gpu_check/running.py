@@ -86,6 +86,17 @@ class Job:
             raise JobFailed(f"`orch profile` failed: {done.stderr.strip()[-600:]}")
         return Profile(summary, next(store.rglob(summary["session"]["id"])))
 
+    def findings_after_its_end(self) -> list[dict[str, Any]]:
+        """Turn the fault on, wait for the job to die of it, and return what its record says."""
+        (self._folder / "faulty").touch()
+        try:
+            self._process.wait(self._end_s - time.monotonic())
+        except subprocess.TimeoutExpired:
+            raise JobFailed("time ran out while waiting for its end") from None
+        command = ["orch", "history", "--job", self._name, "--store", str(self._folder / "store")]
+        done = subprocess.run([*command, "--json"], capture_output=True, timeout=_TIMEOUT_S)
+        return list(json.loads(done.stdout or "{}").get("findings", []))
+
     def _marks(self) -> list[Mark]:
         lines = (self._folder / "steps").read_text().split("\n")[:-1]
         return [Mark(*map(float, line.split())) for line in lines]
@@ -115,7 +126,18 @@ def running(folder: Path, workload: str, ranks: int, device: str, end_s: float) 
     script = [Path(__file__).with_name("job.py"), folder, workload, device]
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(
-            ["orch", "run", "--job", name, "--", sys.executable, *launcher, *script],
+            [
+                "orch",
+                "run",
+                "--job",
+                name,
+                "--store",
+                folder / "store",
+                "--",
+                sys.executable,
+                *launcher,
+                *script,
+            ],
             env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
             stdout=log,
             stderr=log,

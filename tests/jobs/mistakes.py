@@ -121,6 +121,71 @@ def quick_steps():
         yield orch_agent.step()
 
 
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.rows = [b"%4000d" % number for number in range(80_000)]
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return float(len(self.rows[index]))
+
+
+def copy_on_write():
+    model = Paced(nn.Linear(32, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    for batch in torch.utils.data.DataLoader(Rows(), 32, shuffle=True, num_workers=2):
+        yield learn(optimizer, model(batch.float()))
+
+
+def skipped_updates():
+    (model, optimizer), scaler = shared(nn.Linear(8, 1)), torch.amp.GradScaler("cpu", 2)
+    for step in range(10**9):
+        scaler.scale(model(torch.ones(4, 8) * (1e30 if step == 20 else 1)).pow(2).mean()).backward()
+        scaler.step(optimizer)
+        yield scaler.update()
+
+
+def load_fused_ops():
+    from torch.utils.file_baton import FileBaton
+
+    FileBaton(str(OUT / "log")).wait()
+
+
+def stale_lock():
+    shared(nn.Linear(8, 1))
+    yield from range(20)
+    load_fused_ops()
+
+
+def validate(model):
+    with torch.no_grad():
+        model(torch.ones(4, 8))
+
+
+def validation_on_rank_0():
+    model, optimizer = shared(nn.BatchNorm1d(8))
+    for _ in range(30):
+        yield learn(optimizer, model(torch.ones(4, 8)))
+    if RANK == "0":
+        validate(model)
+    torch.distributed.barrier()
+
+
+class Unshareable:
+    """Fails on its way out of a worker, where and as a tensor does that finds /dev/shm full."""
+
+    def __reduce__(self):
+        raise RuntimeError("unable to write to file </torch_1_2_0>: No space left on device (28)")
+
+
+def full_shm():
+    rows = [*range(30), Unshareable()]
+    for _ in torch.utils.data.DataLoader(rows, num_workers=1, collate_fn=list):
+        yield orch_agent.step()
+
+
 with (OUT / f"losses-{RANK}").open("w", buffering=1) as log:
     for _ in globals()[MISTAKE]():
         print(0, file=log)

@@ -24,6 +24,7 @@ parser.add_argument("--kernels", type=int, default=52, help="in a step")
 parser.add_argument("--sync-every", type=int, help="0 for never; by default, as recorded")
 parser.add_argument("--graph", action="store_true", help="replay the whole step")
 parser.add_argument("--late", action="store_true", help="load the agent after CUDA has started")
+parser.add_argument("--host-bound", action="store_true")
 parser.add_argument("--allocates", action="store_true")
 parser.add_argument("--slow-rank", type=int)
 parser.add_argument("--slow-s", type=float, default=0.08)
@@ -66,6 +67,8 @@ class Pace:
 
     recording = Recording(args.recording)
     kernels, host_s, gpu_s = args.kernels, recording.host_s, None
+    if args.host_bound:
+        host_s, gpu_s = 0.02, 0.0005
     sync_every = recording.sync_every if args.sync_every is None else args.sync_every
     slow_s = args.slow_s * (args.slow_rank == RANK)
     lengths_s = itertools.cycle(recording.gpu_s)

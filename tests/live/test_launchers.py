@@ -29,7 +29,7 @@ def self_launching(out, *args, **options):
 
 def found(job, below=None):
     """The pid of each process of the job that discovery takes for a rank, and its rank."""
-    return {p.pid: p.rank for p in find_ranks("node", below or job.process.pid)}
+    return {p.pid: p.rank for p in find_ranks("node", below or job.pid)}
 
 
 def declared(job):
@@ -145,5 +145,5 @@ def test_wrappers_and_workers_are_never_ranks(tmp_path, agent):
         # Nothing outside these ranks shows their numbers.
         expected = declared(job) if agent else dict.fromkeys(declared(job))
         assert found(job) == expected
-        (shell,) = psutil.Process(job.process.pid).children()
+        (shell,) = psutil.Process(job.pid).children()
         assert found(job, below=shell.pid) == expected

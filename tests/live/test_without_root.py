@@ -38,7 +38,7 @@ def environment(home):
 
 def test_with_py_spy_refused_the_line_is_still_named(home):
     def orch(*args):
-        ranks = [rank.pid for rank in psutil.Process(job.process.pid).children()]
+        ranks = [rank.pid for rank in psutil.Process(job.pid).children()]
         command = as_nobody([*ORCH, *args, "--json"], [], shut_out_of=ranks)
         done = subprocess.run(
             command, env=os.environ | environment(home), capture_output=True, text=True, timeout=200

@@ -105,3 +105,33 @@ int nvmlDeviceGetTemperatureV(Gpu gpu, int *version_sensor_celsius) { version_se
 #define CLOCK_EVENTS nvmlDeviceGetCurrentClocksEventReasons
 #endif
 int CLOCK_EVENTS(Gpu gpu, u64 *bits) { *bits = gpu == 1 ? 0x4 : 0x1; return SUCCESS; }
+
+/* Once FAKE_NVML_FAULT is set, GPU 0 has new errors beside its old ones, and falls off the bus. */
+static int is_faulty(Gpu gpu) { return gpu == 1 && getenv("FAKE_NVML_FAULT"); }
+
+int nvmlDeviceGetIndex(Gpu gpu, unsigned *index) { *index = gpu - 1; return SUCCESS; }
+
+int nvmlDeviceGetTotalEccErrors(Gpu gpu, int kind, int counter, u64 *count) {
+  *count = 5 + 2 * is_faulty(gpu);
+  return gpu == 1 ? SUCCESS : NOT_SUPPORTED;
+}
+
+typedef struct { unsigned id, scope; long long times[2]; unsigned type, status; u64 value; } Field;
+
+int nvmlDeviceGetFieldValues(Gpu gpu, int count, Field *fields) {
+  enum { RECOVERIES = 59 };
+  for (Field *field = fields; field < fields + count; field++)
+    field->status = SUCCESS, field->value = 9 + (field->id == RECOVERIES && is_faulty(gpu));
+  return SUCCESS;
+}
+
+int nvmlEventSetCreate(long *set) { *set = 1; return SUCCESS; }
+int nvmlEventSetFree(long set) { return SUCCESS; }
+int nvmlDeviceRegisterEvents(Gpu gpu, u64 kinds, long set) { return SUCCESS; }
+
+int nvmlEventSetWait_v2(long set, u64 *gpu_kind_xid, unsigned timeout_ms) {
+  enum { TIMEOUT = 10 };
+  static int was_told;
+  gpu_kind_xid[0] = 1, gpu_kind_xid[1] = 8, gpu_kind_xid[2] = 79;
+  return is_faulty(1) && !was_told++ ? SUCCESS : TIMEOUT;
+}

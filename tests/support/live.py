@@ -9,7 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from tests.support.processes import ORCH, end_tree, free_port, wait_for
+from tests.support.processes import ORCH, end_tree, free_port, job_pid, wait_for
 
 JOBS = Path(__file__).parents[1] / "jobs"
 PERIOD = 16
@@ -80,6 +80,10 @@ class LiveJob:
 
     def __exit__(self, *_):
         self.end()
+
+    @property
+    def pid(self):
+        return job_pid(self.process)
 
     def end(self):
         end_tree(self.process)

@@ -34,6 +34,19 @@ def is_alive(process):
         return False
 
 
+def job_pid(popen):
+    """The pid of the command that `orch run` started, or that of any other command."""
+
+    def started():
+        root = psutil.Process(popen.pid)
+        if "--job" not in root.cmdline() and "orch.launch.supervisor" not in root.cmdline():
+            return root.cmdline() and root.pid
+        lines = {child.pid: " ".join(child.cmdline()) for child in root.children()}
+        return next((pid for pid, line in lines.items() if line and "orch.launch" not in line), 0)
+
+    return wait_for(started, "the job's process")
+
+
 def end_tree(popen):
     """Kills a process that a test started, and all below it."""
     with contextlib.suppress(psutil.Error):

@@ -66,13 +66,15 @@ def bare_signature(function):
 
 
 def records():
-    def keys(kind):
+    def keys(kind, within=()):
+        if any(kind is outer for outer in within):
+            return
         for field in getattr(kind, "fields", ()):
             yield field.encode_name
-            yield from (f"{field.encode_name}.{key}" for key in keys(field.type))
+            yield from (f"{field.encode_name}.{key}" for key in keys(field.type, (*within, kind)))
         inner = [getattr(kind, name, None) for name in ("item_type", "value_type")]
         for part in filter(None, [*inner, *getattr(kind, "types", ())]):
-            yield from keys(part)
+            yield from keys(part, within)
 
     kinds = (getattr(orch, name) for name in orch.__all__ if name != "Finding")
     for cls in (kind for kind in kinds if hasattr(kind, "__struct_fields__")):

@@ -240,9 +240,9 @@ class AgentLink:
     def history(self, *, with_stacks: bool = True) -> RankHistory:
         return self._ask("history", RankHistory, stacks=with_stacks)
 
-    def pulse(self, wait_s: float, *, is_service: bool) -> Pulse:
+    def pulse(self, wait_s: float, store_mark: str | None) -> Pulse:
         """Return the rank's state after `wait_s`, or as Python exits."""
-        return self._ask("pulse", Pulse, wait_s=wait_s, is_service=is_service)
+        return self._ask("pulse", Pulse, wait_s=wait_s, store_mark=store_mark)
 
     def keep_startup(self, record: StartupRecord) -> None:
         self._ask("keep_startup", _Reply, startup=msgspec.to_builtins(record))

@@ -47,11 +47,12 @@ def _raised(ranks: dict[int, RankLog], unnamed: RankLog | None) -> Finding | Non
     """Return the first exception that no peer's end explains."""
     # Where torchrun's summary or the watchdog shows that a rank lived on, it caught its exception.
     lived_on = {r for r, own in ranks.items() if own.work and own.work.timed_out}
+    has_other_cause = bool(lived_on) or _has_failed(ranks)
     failed = {
         rank: error
         for rank, own in ranks.items()
         if (error := own_error(own.raised)) and rank not in lived_on and own.exit_code != 0
-        if own.exit_code not in _ASKED_TO_STOP or not _has_failed(ranks)
+        if own.exit_code not in _ASKED_TO_STOP or not has_other_cause
     }
     if failed:
         error = failed[min(failed, key=lambda rank: ranks[rank].position)]

@@ -7,7 +7,7 @@ from typing import Literal
 
 from orch_analysis.hang.ranks import RankState, Waiting
 from orch_analysis.schema.hang import DEFAULT_GROUP, Operation
-from orch_analysis.stacks.code import activity_of, communication_call
+from orch_analysis.stacks.code import communication_call, is_in_module_call
 
 # Every member passes these the same shape. Others may be uneven by design. NCCL runs an uneven
 # `all_gather` or `reduce_scatter` as a batch of other operations, which it records by their names.
@@ -307,7 +307,7 @@ def _out_of_order(
         lambda rank: someone_is_in_order and order(rank) == "early",
         lambda rank: rank in smaller,
         # A barrier is where ranks wait for work that only some do, and that must not communicate.
-        lambda rank: has_barrier and is_level and activity_of(states[rank].stack) == "forward",
+        lambda rank: has_barrier and is_level and is_in_module_call(states[rank].stack),
         lambda rank: someone_is_in_order and order(rank) != "usual",
         lambda rank: step(rank) > slowest,
     )

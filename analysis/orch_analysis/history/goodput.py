@@ -91,7 +91,10 @@ def _lost_in_steps(past: Past) -> dict[str, float]:
             name, lost_ms = "slowdowns", loss.size_ms * steps * loss.matters / (2 - loss.is_even)
         else:
             name = _NAMES.get(loss.cause, "stalls")
-            lost_ms = loss.total_ms if loss.pattern == "once" else loss.size_ms * run.step
+            listed_ms = sum(loss.strikes.values()) * run.lists_all_long_steps
+            lost_ms = (
+                loss.total_ms if loss.pattern == "once" else listed_ms or loss.size_ms * run.step
+            )
         if name:
             lost[name] = lost.get(name, 0) + lost_ms / 1000
     warming_up = (one for one in run.pacer.long_steps if one.step < limits.WARM_UP_STEPS)

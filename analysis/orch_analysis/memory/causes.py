@@ -24,7 +24,7 @@ _LINES_SHOWN = 3
 
 def findings_of(usage: Usage) -> list[Finding]:
     """Return what does not belong on the GPU, and after an error, what else filled it."""
-    least = max(limits.LARGE * usage.total_bytes, limits.LEAK_BYTES)
+    least = max(limits.LARGE * usage.room_bytes, limits.LEAK_BYTES)
     least = max(least, fixes.lacking_bytes(usage) or 0)
     has_failed = usage.gpu.asked_bytes is not None
     odd = [_growth(usage), _sharing(usage), _holes(usage)] if has_failed else [_growth(usage)]
@@ -32,7 +32,7 @@ def findings_of(usage: Usage) -> list[Finding]:
     found.sort(key=lambda one: -(one.bytes or 0))
     if not has_failed:
         return found
-    if (usage.gpu.asked_bytes or 0) >= _LARGE_REQUEST * usage.total_bytes:
+    if (usage.gpu.asked_bytes or 0) >= _LARGE_REQUEST * usage.room_bytes:
         found.append(_large_request(usage))
     if not found or (usage.snapshot.blocks and found[0].cause == "large_request"):
         found.append(_ordinary(usage))

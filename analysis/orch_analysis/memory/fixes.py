@@ -24,7 +24,7 @@ class Fix(NamedTuple):
 def advice(usage: Usage, fixes: list[Fix]) -> str:
     """Return each fix with what it frees, and whether that covers what was lacking."""
     lacking = lacking_bytes(usage)
-    worth = fixes[:1] + [fix for fix in fixes[1:] if fix.bytes >= _LEAST_SHARE * usage.total_bytes]
+    worth = fixes[:1] + [fix for fix in fixes[1:] if fix.bytes >= _LEAST_SHARE * usage.room_bytes]
     sentences = [
         f"{fix.action}: that frees about {byte_size(fix.bytes)}"
         + ("." if lacking is None else ", enough." if fix.bytes >= lacking else ", not enough.")

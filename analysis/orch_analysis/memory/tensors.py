@@ -10,7 +10,7 @@ from itertools import groupby
 from orch_analysis.read.snapshot import Block, Snapshot
 from orch_analysis.schema.memory import PartName
 from orch_analysis.schema.stacks import Stack
-from orch_analysis.stacks.code import activity_of, origin
+from orch_analysis.stacks.code import activity_of, is_in_module_call, origin
 
 STATE: tuple[PartName, ...] = ("weights", "gradients", "optimizer_state", "model_state")
 
@@ -20,7 +20,12 @@ _MAKES_WEIGHTS = frozenset(
 )
 _WEIGHT_FILES = ("torch/serialization.py", "safetensors/", "torch/distributed/fsdp/_f")
 _FORWARD_FILES = ("torch/nn/functional.py", "torch/_dynamo/eval_frame.py", "torch/_functorch/")
-_OPTIMIZER_FILES = ("deepspeed/ops/adam/", "apex/optimizers/", "bitsandbytes/optim/")
+_OPTIMIZER_FILES = (
+    "torch/optim/",
+    "deepspeed/ops/adam/",
+    "apex/optimizers/",
+    "bitsandbytes/optim/",
+)
 # This many blocks of one size, allocated with nothing of like size between, are no layers' pattern.
 _PILED_RUN = 8
 # A model's first blocks show the sizes of its weights. A far larger one is the first activation.
@@ -62,18 +67,20 @@ def groups_of(snapshot: Snapshot) -> list[Group]:
 def part_of(stack: Stack) -> PartName | None:
     """Return what a stack allocates. None is for backward passes, and for no frames at all."""
     stack = _python_only(stack)
-    functions, activity = {f.function for f in stack}, activity_of(stack)
+    functions = {frame.function for frame in stack}
     paths = [origin(frame.file).path for frame in stack]
     if functions & _GRADIENT_BUCKETS:
         return "gradients"
-    if not stack or activity == "backward":
+    if not stack or activity_of(stack) == "backward":
         return None
-    if activity == "optimizer" or any(path.startswith(_OPTIMIZER_FILES) for path in paths):
+    # An optimizer may run the forward pass, in a closure.
+    is_forward = is_in_module_call(stack)
+    if not is_forward and any(path.startswith(_OPTIMIZER_FILES) for path in paths):
         return "optimizer_state"
     # A sharded model gathers its weights inside the forward pass.
     if any(path.startswith(_WEIGHT_FILES) for path in paths[-2:]):
         return "weights"
-    if activity == "forward" or any(path.startswith(_FORWARD_FILES) for path in paths):
+    if is_forward or any(path.startswith(_FORWARD_FILES) for path in paths):
         return "activations"
     in_model = any(
         path.startswith(("torch/nn/", "transformers/", *_WEIGHT_FILES)) for path in paths

@@ -27,6 +27,7 @@ class Usage:
         self._add_growth()
         self._add_the_rest()
         self.total_bytes = self.bytes.total()
+        self.room_bytes = self.gpu.allowed_bytes or self.total_bytes
         self._code = UserCode([*(group.stack for group in self.groups), self.gpu.stack])
 
     @property

@@ -45,8 +45,8 @@ class Pulse(Struct, kw_only=True):
     timeout_s: float | None = None
     """How long its default group waits for a collective."""
     step_descriptor: Count | None = None
-    has_service: bool = False
-    """A worker of `orch up` follows it."""
+    store_marks: Annotated[list[Annotated[str, Meta(max_length=64)]], Meta(max_length=8)] = []
+    """These stand for the stores to which services copy its record."""
 
 
 class Ending(Struct, kw_only=True):

@@ -200,6 +200,14 @@ def activity_of(stack: Stack) -> Activity:
     return "python"
 
 
+def is_in_module_call(stack: Stack) -> bool:
+    return any(
+        frame.function.endswith(("_call_impl", "__call__"))
+        and origin(frame.file).path == "torch/nn/modules/module.py"
+        for frame in stack
+    )
+
+
 def before_imports(stack: Stack) -> Stack:
     """Return the frames above a library's import, whose code defines things and runs none."""
     for depth, frame in enumerate(stack):

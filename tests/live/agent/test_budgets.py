@@ -58,7 +58,7 @@ def steps_in(trace, folder):
 def test_an_evaluation_in_a_compiled_job_is_not_traced_whole(job, tmp_path):
     in_third_step_of_window(job, "operators(10**6)")
 
-    _, files, record = agents.capture(job.process.pid, steps=10, max_events=MAX_EVENTS)
+    _, files, record = agents.capture(job.pid, steps=10, max_events=MAX_EVENTS)
 
     assert record.ended_early.startswith(STEP_CUT) and "--max-events" in record.ended_early
     assert len(agents.event_names(files["trace"])) < 2 * MAX_EVENTS
@@ -75,7 +75,7 @@ def test_a_step_over_the_budget_gets_a_trace_of_its_start(job, tmp_path):
                 torch.ones(1) + 1
     """)
 
-    progress, files, record = agents.capture(job.process.pid, steps=3, max_events=MAX_EVENTS)
+    progress, files, record = agents.capture(job.pid, steps=3, max_events=MAX_EVENTS)
 
     trial, window = filter(None, job.execute("result = traced"))
     assert progress.failures == {}
@@ -98,7 +98,7 @@ def test_a_step_over_the_budget_gets_a_trace_of_its_start(job, tmp_path):
 def test_a_long_step_with_few_events_is_kept(job, tmp_path, stall):
     in_third_step_of_window(job, stall)
 
-    _, files, record = agents.capture(job.process.pid, steps=4, max_events=MAX_EVENTS)
+    _, files, record = agents.capture(job.pid, steps=4, max_events=MAX_EVENTS)
 
     assert record.ended_early is None
     assert len(steps_in(files["trace"], tmp_path)) == 4
@@ -115,7 +115,7 @@ def test_a_loop_off_the_main_thread_is_cut_at_its_next_batch(tmp_path):
         """)
         in_third_step_of_window(job, "evaluate()")
 
-        _, files, record = agents.capture(job.process.pid, steps=10, max_events=MAX_EVENTS)
+        _, files, record = agents.capture(job.pid, steps=10, max_events=MAX_EVENTS)
 
         assert "--max-events" in record.ended_early
         assert len(agents.event_names(files["trace"])) < 1.5 * MAX_EVENTS

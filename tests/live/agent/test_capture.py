@@ -27,7 +27,7 @@ def job(tmp_path_factory):
 
 @pytest.fixture
 def pid(job):
-    return job.process.pid
+    return job.pid
 
 
 def test_a_trace_holds_the_planned_steps_under_the_jobs_numbers(pid):

@@ -44,7 +44,7 @@ def job(running):
 
 def reset(job, cuda, setting):
     """Make the job host-bound, so that it gains by a teardown, as if it always had been."""
-    agents.connect(job.process.pid).close()
+    agents.connect(job.pid).close()
     job.execute(f"""
         from orch_agent._runtime import agent
         torch.version.cuda, each_step = {cuda!r}, lambda: None
@@ -67,7 +67,7 @@ def teardowns(job):
 
 
 def calls_once_idle(job):
-    agents.connect(job.process.pid).close()
+    agents.connect(job.pid).close()
     job.wait_for_steps(2)
     return job.execute("result = calls")
 
@@ -94,7 +94,7 @@ def assert_torn_down_once(calls, off="0", jobs_value=None):
 def test_cupti_is_torn_down_at_the_last_stop_only(job, cuda, setting, off):
     reset(job, cuda, setting)
     for _ in range(2):
-        assert "trace" in agents.capture(job.process.pid, steps=2)[1]
+        assert "trace" in agents.capture(job.pid, steps=2)[1]
 
         assert_torn_down_once(calls_once_idle(job), off, setting)
         job.execute("calls.clear()")
@@ -105,14 +105,14 @@ def test_cupti_is_torn_down_at_the_last_stop_only(job, cuda, setting, off):
 )
 def test_cupti_is_left_attached_where_that_is_asked_for_or_safer(job, cuda, setting, off):
     reset(job, cuda, setting)
-    agents.capture(job.process.pid, steps=2)
+    agents.capture(job.pid, steps=2)
 
     kinetos, later = settings(calls_once_idle(job))
     assert (kinetos, later[-1]) == ([(name, off) for name in TRACE * 2], setting)
 
 
 def test_a_trace_is_saved_and_freed_before_the_teardown(job):
-    with agents.connect(job.process.pid) as link:
+    with agents.connect(job.pid) as link:
         agents.arm(link, steps=2)
         agents.wait_for_state(link, "ended")
         job.wait_for_steps(5)
@@ -126,7 +126,7 @@ def test_cupti_is_left_attached_where_the_host_runs_ahead(job):
     job.execute("Pace.gpu_s, Pace.sync_every = 0.03, 1")
     job.wait_for_steps(20)
     before = teardowns(job)
-    agents.capture(job.process.pid, steps=2)
+    agents.capture(job.pid, steps=2)
 
     assert teardowns(job) == before
 
@@ -134,7 +134,7 @@ def test_cupti_is_left_attached_where_the_host_runs_ahead(job):
 @pytest.mark.parametrize("state", ["warming_up", "recording"])
 def test_cupti_is_torn_down_when_the_worker_is_lost(job, state):
     job.execute("each_step = lambda: time.sleep(0.15)")
-    with agents.connect(job.process.pid) as link:
+    with agents.connect(job.pid) as link:
         agents.arm(link, ahead=4, steps=5000)
         agents.wait_for_state(link, state)
 
@@ -142,7 +142,7 @@ def test_cupti_is_torn_down_when_the_worker_is_lost(job, state):
 
 
 def test_cupti_is_torn_down_when_the_trial_step_is_over_budget(job):
-    progress, _, _ = agents.capture(job.process.pid, max_events=5, steps=2)
+    progress, _, _ = agents.capture(job.pid, max_events=5, steps=2)
 
     assert "--max-events" in progress.failures["torch"]
     assert_torn_down_once(calls_once_idle(job))
@@ -150,7 +150,7 @@ def test_cupti_is_torn_down_when_the_trial_step_is_over_budget(job):
 
 def test_a_cut_in_mid_step_waits_for_no_gpu(job):
     job.execute(DENSE_STEP)
-    _, files, _ = agents.capture(job.process.pid, steps=2, max_events=30_000)
+    _, files, _ = agents.capture(job.pid, steps=2, max_events=30_000)
 
     names = agents.event_names(files["trace"])
     assert "orch::cut" in names
@@ -166,7 +166,7 @@ def test_a_flood_of_operators_on_the_cpu_is_cut_although_it_allocates_nothing(jo
             while len(traced) == 3 and torch.autograd._profiler_enabled():
                 torch.ones(1) + 1
     """)
-    _, _, record = agents.capture(job.process.pid, steps=5, max_events=30_000)
+    _, _, record = agents.capture(job.pid, steps=5, max_events=30_000)
 
     assert record.ended_early.startswith("a step went over")
 
@@ -179,13 +179,13 @@ def test_a_step_that_spins_on_its_gpu_for_long_is_kept(job):
             if len(traced) == 3:
                 cuda.operator("aten::mm", 10**9), cuda.item()
     """)
-    _, _, record = agents.capture(job.process.pid, steps=4, max_events=30_000)
+    _, _, record = agents.capture(job.pid, steps=4, max_events=30_000)
 
     assert (record.ended_early, record.end_step - record.first_step) == (None, 4)
 
 
 def test_our_trace_keeps_its_times_when_the_jobs_own_profiler_follows(job):
-    with agents.connect(job.process.pid) as link:
+    with agents.connect(job.pid) as link:
         agents.arm(link, steps=2)
         agents.wait_for_state(link, "ended")
         job.execute(OWN_TRACE)
@@ -197,24 +197,24 @@ def test_our_trace_keeps_its_times_when_the_jobs_own_profiler_follows(job):
 
 def test_the_jobs_own_trace_keeps_its_times_until_it_is_exported(job, tmp_path):
     job.execute(OWN_TRACE)
-    progress, _, _ = agents.capture(job.process.pid, steps=2)
+    progress, _, _ = agents.capture(job.pid, steps=2)
     job.execute(f"own.export_chrome_trace({str(tmp_path / 'own.json')!r})")
 
     assert "a trace of its own" in progress.failures["torch"]
     assert kernel_times((tmp_path / "own.json").read_text())[-1] > 0
-    assert agents.capture(job.process.pid, steps=2)[0].failures == {}
+    assert agents.capture(job.pid, steps=2)[0].failures == {}
 
 
 def test_no_trace_is_taken_under_nsight(job):
     job.execute("os.environ['CUDA_INJECTION64_PATH'] = 'libToolsInjection64.so'")
-    progress, _, _ = agents.capture(job.process.pid, steps=2)
+    progress, _, _ = agents.capture(job.pid, steps=2)
     job.execute("del os.environ['CUDA_INJECTION64_PATH']")
 
     assert "Nsight" in progress.failures["torch"]
 
 
 def test_the_jobs_own_profiler_finds_the_variable_as_the_job_left_it(job):
-    with agents.connect(job.process.pid) as link:
+    with agents.connect(job.pid) as link:
         agents.arm(link, steps=5000)
         agents.wait_for_state(link, "recording")
         job.execute("with torch.autograd.profiler.profile(use_kineto=True): pass")
@@ -225,7 +225,7 @@ def test_the_jobs_own_profiler_finds_the_variable_as_the_job_left_it(job):
 
 
 def test_only_the_gpu_of_the_optimizers_parameters_is_touched(job):
-    progress, _, _ = agents.capture(job.process.pid, steps=2)
+    progress, _, _ = agents.capture(job.pid, steps=2)
 
     calls = calls_once_idle(job)
     assert progress.gpu_uuids == [FIRST_GPU]
@@ -241,7 +241,7 @@ def test_an_offloaded_optimizer_leaves_the_gpu_that_holds_the_memory(job):
         cuda.memory[5]["reserved"], on_gpu = 10**12, parameters.pop()
         parameters.append(torch.zeros(1))
     """)
-    progress, _, _ = agents.capture(job.process.pid, steps=2)
+    progress, _, _ = agents.capture(job.pid, steps=2)
     job.execute("parameters[0], cuda.memory[5]['reserved'] = on_gpu, 0")
 
     assert progress.gpu_uuids == ["GPU-number-5"]
@@ -259,7 +259,7 @@ def test_autograds_thread_counts_towards_the_ranks_cpu_time(job):
         each_step = lambda: pool.submit(spin).result()
     """)
     job.wait_for_steps(2)
-    _, _, record = agents.capture(job.process.pid, steps=4)
+    _, _, record = agents.capture(job.pid, steps=4)
 
     cpu_ns = {boundary.step: boundary.cpu_ns for boundary in record.boundaries}
     assert cpu_ns[record.end_step] - cpu_ns[record.first_step] > 4 * 0.04e9
@@ -270,7 +270,7 @@ def test_the_probes_read_the_ranks_own_gpu_and_never_wait_for_it(job):
         cuda.memory[0]["allocated"], cuda.memory[3]["allocated"] = 1, 7 * 10**10
         Pace.gpu_s, Pace.sync_every = 0.03, 10
     """)
-    with agents.connect(job.process.pid) as link:
+    with agents.connect(job.pid) as link:
         wait_for(lambda: link.history().series["gpu_bytes"][-1] == 7 * 10**10, "a GPU reading")
         wait_for(lambda: link.history().series["host_lead_ns"][-1] > 10**7, "the host's lead")
         history = link.history()
@@ -295,7 +295,7 @@ def test_no_event_is_queried_while_another_thread_captures_a_graph(tmp_path):
                     graph.capture_begin(), time.sleep(0.01), graph.capture_end(), time.sleep(0.005)
             (capturer := threading.Thread(target=capture_often)).start()
         """)
-        agents.capture(job.process.pid, steps=2)
+        agents.capture(job.pid, steps=2)
         while job.execute("result = capturer.is_alive()"):
             time.sleep(0.2)
 
@@ -309,7 +309,7 @@ def test_a_graph_that_native_code_launches_is_found_in_the_trace(tmp_path):
             cuda.has_graphs = True
             each_step = lambda: cuda.launch("cuGraphLaunch", [("kernel", 1000)])
         """)
-        agents.capture(job.process.pid, steps=2)
+        agents.capture(job.pid, steps=2)
 
         assert teardowns(job) == 0
 
@@ -317,7 +317,7 @@ def test_a_graph_that_native_code_launches_is_found_in_the_trace(tmp_path):
 def test_an_agent_that_came_late_tears_nothing_down(tmp_path):
     with on_gpu(tmp_path, "--late") as job:
         reset(job, "13.0", "1")
-        agents.capture(job.process.pid, steps=2)
+        agents.capture(job.pid, steps=2)
 
         assert teardowns(job) == 0
 
@@ -331,7 +331,7 @@ class TestGraphs:
             yield job
 
     def test_each_replay_is_a_step(self, job):
-        _, files, _ = agents.capture(job.process.pid, steps=3)
+        _, files, _ = agents.capture(job.pid, steps=3)
 
         assert agents.event_names(files["trace"]).count("cudaGraphLaunch") == 3
 
@@ -340,7 +340,7 @@ class TestGraphs:
             whole, trainer.graph = trainer.graph, torch.cuda.CUDAGraph()
             trainer.graph.kernels, each_step = whole.kernels, trainer.optimizer.step
         """)
-        with agents.connect(job.process.pid) as link:
+        with agents.connect(job.pid) as link:
             before = link.status().step
             job.wait_for_steps(10)
             assert link.status().step - before >= 9
@@ -350,13 +350,13 @@ class TestGraphs:
     def test_not_even_the_jobs_setting_tears_cupti_down(self, job, cuda, off):
         reset(job, cuda, "1")
         job.execute("each_step = lambda: time.sleep(0.05)")
-        agents.capture(job.process.pid, steps=2)
+        agents.capture(job.pid, steps=2)
 
         assert {value for _, value in settings(calls_once_idle(job))[0]} == {off}
 
     def test_before_cuda_12_there_is_no_trace(self, job):
         reset(job, "11.8", None)
-        progress, files, _ = agents.capture(job.process.pid, steps=2)
+        progress, files, _ = agents.capture(job.pid, steps=2)
 
         assert "CUDA graphs" in progress.failures["torch"]
         assert files == {}

@@ -33,7 +33,7 @@ def test_graph_breaks_and_limits_have_their_lines_and_reasons(tmp_path):
                 for n in range(count):
                     torch.compile(function, backend="eager")(torch.ones(2), f"step {{n}}")
         """)
-        with AgentLink(job.process.pid) as link:
+        with AgentLink(job.pid) as link:
             limit, broken = link.record().dynamo
 
     assert (limit.kind, limit.frame.location) == ("limit", "layers.py:9 in varies")

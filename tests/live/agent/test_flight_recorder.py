@@ -41,9 +41,9 @@ def dumped_by_a_snapshot(job, waiting):
             while (trainer.out / "hold").exists():
                 {waiting}
     """)
-    with AgentLink(job.process.pid) as link:
+    with AgentLink(job.pid) as link:
         wait_for(lambda: link.status().since_step_s > 1.5, "a long step")
-    snapshot.take_snapshots({0: find_ranks("node", job.process.pid)[0]})
+    snapshot.take_snapshots({0: find_ranks("node", job.pid)[0]})
     (job.out / "hold").unlink()
     return job.execute("result = dumped")
 

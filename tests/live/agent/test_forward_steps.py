@@ -18,7 +18,7 @@ def job(tmp_path_factory):
 
 
 def test_each_batch_is_one_step(job, tmp_path):
-    captured = take(job.process.pid, tmp_path, modules=True)
+    captured = take(job.pid, tmp_path, modules=True)
 
     assert captured.record.step_source == "forward"
     assert per_step(captured.events, "aten::mse_loss") == [1, 1, 1]
@@ -38,7 +38,7 @@ def test_sessions_follow_each_other_and_leave_no_steps_behind(job, client):
 
 @pytest.mark.slow
 def test_many_captures_do_no_harm(job, tmp_path):
-    assert stress(job.process.pid, tmp_path, 200) == 150
+    assert stress(job.pid, tmp_path, 200) == 150
     job.assert_unharmed()
 
 
@@ -47,7 +47,7 @@ def test_a_compiled_job_is_refused_and_not_compiled_again(tmp_path, client):
         pytest.skip("this torch's compiler marks every optimizer as if the job had built it")
     with LiveJob(tmp_path, *INFERENCE, "--compile", ranks=None) as job:
         before, log = job.state(), job.log.read_text()
-        with AgentLink(job.process.pid) as link, pytest.raises(AgentError, match="compile again"):
+        with AgentLink(job.pid) as link, pytest.raises(AgentError, match="compile again"):
             link.count_forwards()
 
         summary = client.profile(job.name, duration_s=1).summary

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import agents
 from tests.support.live import JOB_PYTHON, job_torch
-from tests.support.processes import ORCH, end_tree, free_port, orch, wait_for
+from tests.support.processes import ORCH, end_tree, free_port, job_pid, orch, wait_for
 
 HARM = Path(__file__).parents[4] / "shared" / "data" / "harm"
 # The first import is for a torch that does not load the agent by itself.
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.skipif(not HARM.exists(), reason="../shared/data is not
 
 class Script:
     def __init__(self, process, log):
-        self.process, self.pid, self._log = process, process.pid, log
+        self.process, self.pid, self._log = process, job_pid(process), log
 
     def lines(self, pattern):
         return re.findall(pattern, self._log.read_text())

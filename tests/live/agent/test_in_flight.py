@@ -46,7 +46,7 @@ def test_gloo_threads_that_lose_their_cores_to_the_ranks(tmp_path, poisoned):
 
     with LiveJob(tmp_path, "--delay-s", 0, ranks=4, env=poisoned) as job:
         with ThreadPoolExecutor(4) as pool:
-            ranks = psutil.Process(job.process.pid).children()
+            ranks = psutil.Process(job.pid).children()
             assert list(pool.map(capture_often, ranks)) == [[2]] * 4
         job.assert_unharmed()
 

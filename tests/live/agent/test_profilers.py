@@ -45,18 +45,18 @@ EVIDENCE = {
 
 @pytest.mark.parametrize("switch", EVIDENCE)
 def test_a_switch_puts_its_data_in_the_trace(job, tmp_path, switch):
-    assert EVIDENCE[switch](take(job.process.pid, tmp_path, **{switch: True}).events)
+    assert EVIDENCE[switch](take(job.pid, tmp_path, **{switch: True}).events)
 
 
 def test_a_plain_trace_has_none_of_that(job, tmp_path):
-    events = take(job.process.pid, tmp_path).events
+    events = take(job.pid, tmp_path).events
 
     assert per_step(events, "aten::linear") == [2, 2, 2]
     assert [switch for switch, shows in EVIDENCE.items() if shows(events)] == []
 
 
 def test_warm_up_steps_come_before_the_window_and_are_dropped(job, tmp_path):
-    captured = take(job.process.pid, tmp_path, steps=2, warmup_steps=5)
+    captured = take(job.pid, tmp_path, steps=2, warmup_steps=5)
 
     first = captured.record.first_step
     assert first - captured.record.lead_in_step == 1 + 5
@@ -68,7 +68,7 @@ def test_warm_up_steps_come_before_the_window_and_are_dropped(job, tmp_path):
 
 
 def test_named_ranges_are_traced_and_timed(job, tmp_path):
-    captured = take(job.process.pid, tmp_path)
+    captured = take(job.pid, tmp_path)
 
     assert per_step(captured.events, "prepare") == [1, 1, 1]
     outer, inner = sorted(captured.record.ranges, key=lambda timing: -timing.total_ns)
@@ -76,7 +76,7 @@ def test_named_ranges_are_traced_and_timed(job, tmp_path):
 
 
 def test_cprofile_covers_exactly_the_window(job, tmp_path):
-    take(job.process.pid, tmp_path, steps=4, profilers=("cprofile",))
+    take(job.pid, tmp_path, steps=4, profilers=("cprofile",))
 
     assert [path.name for path in tmp_path.iterdir()] == ["rank-0.prof"]
     calls = functions(tmp_path / "rank-0.prof")
@@ -86,7 +86,7 @@ def test_cprofile_covers_exactly_the_window(job, tmp_path):
 
 
 def test_each_range_gets_a_cprofile_that_includes_those_inside_it(job, tmp_path):
-    take(job.process.pid, tmp_path, profilers=("torch", "cprofile"), per_range=True)
+    take(job.pid, tmp_path, profilers=("torch", "cprofile"), per_range=True)
 
     whole, outer = (functions(tmp_path / name) for name in ("rank-0.prof", "rank-0.prepare.prof"))
     inner = functions(next(tmp_path.glob("rank-0.*augment_it.prof")))
@@ -96,7 +96,7 @@ def test_each_range_gets_a_cprofile_that_includes_those_inside_it(job, tmp_path)
 
 
 def test_nvtx_is_refused_without_a_gpu(job, tmp_path):
-    captured = take(job.process.pid, tmp_path, profilers=("nvtx", "cprofile"))
+    captured = take(job.pid, tmp_path, profilers=("nvtx", "cprofile"))
 
     assert captured.failures == {"nvtx": "NVTX needs a rank that uses a GPU"}
     assert (tmp_path / "rank-0.prof").exists()
@@ -105,7 +105,7 @@ def test_nvtx_is_refused_without_a_gpu(job, tmp_path):
 def test_nvtx_is_on_for_the_window_only(job, tmp_path):
     job.trigger("gpu", 0)
     try:
-        captured = take(job.process.pid, tmp_path, steps=2, profilers=("nvtx",), shapes=True)
+        captured = take(job.pid, tmp_path, steps=2, profilers=("nvtx",), shapes=True)
     finally:
         job.trigger("gpu", 0)
 
@@ -138,10 +138,10 @@ def test_sigusr2_starts_and_stops_a_trace_with_no_controller(job):
 
 
 def test_sigusr2_leaves_a_session_alone(job):
-    with AgentLink(job.process.pid) as link:
+    with AgentLink(job.pid) as link:
         arm(link)
         job.process.send_signal(signal.SIGUSR2)
         wait_for(lambda: "SIGUSR2 is ignored" in job.log.read_text(), "the note")
         job.wait_for_steps(12)
         wait_for(lambda: link.progress(0, 30).state == "recording", "the session", 20)
-    wait_until_idle(job.process.pid)
+    wait_until_idle(job.pid)

@@ -22,7 +22,7 @@ def test_nothing_is_lost_in_a_thousand_of_each(tmp_path):
     with LiveJob(tmp_path, SEED, COUNT, script="unruly.py", ranks=None) as job:
         failures, traces = [], 0
         for plan in itertools.cycle(PLANS):
-            progress, files, _ = agents.capture(job.process.pid, steps=20, **plan)
+            progress, files, _ = agents.capture(job.pid, steps=20, **plan)
             failures += progress.failures.values()
             traces += "trace" in files
             if (tmp_path / "outcome").exists():

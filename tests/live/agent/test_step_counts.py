@@ -64,7 +64,7 @@ def test_a_job_that_stops_using_autograd_goes_on_making_steps(job):
 
 
 def test_setting_the_wall_clock_back_moves_no_step(job):
-    with agents.connect(job.process.pid) as link:
+    with agents.connect(job.pid) as link:
         agents.arm(link, steps=5000)
         agents.wait_for_state(link, "recording")
         job.execute(
@@ -78,8 +78,8 @@ def test_setting_the_wall_clock_back_moves_no_step(job):
     times_ns = [boundary.time_ns for boundary in record.boundaries]
     assert times_ns == sorted(times_ns)
     assert (files, "clock was set" in progress.failures["torch"]) == ({}, True)
-    with AgentLink(job.process.pid) as link:
+    with AgentLink(job.pid) as link:
         status = link.status()
     assert status.step_s > 0
     assert 0 <= status.since_step_s < 30
-    assert "trace" in agents.capture(job.process.pid, steps=2)[1]
+    assert "trace" in agents.capture(job.pid, steps=2)[1]

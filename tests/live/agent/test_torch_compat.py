@@ -16,10 +16,8 @@ def without(tmp_path, *names):
 
 def test_without_the_guard_against_two_profilers_there_is_no_trace(tmp_path):
     with without(tmp_path, "autograd.profiler.profile._prepare_trace") as job:
-        progress, files, record = agents.capture(
-            job.process.pid, steps=2, profilers=("torch", "cprofile")
-        )
-        ranks = discovery.find_ranks("node", job.process.pid)
+        progress, files, record = agents.capture(job.pid, steps=2, profilers=("torch", "cprofile"))
+        ranks = discovery.find_ranks("node", job.pid)
         status, detail, _ = checkup._check_agents(ranks, tries_own_torch=False)
         job.assert_unharmed()
 
@@ -30,7 +28,7 @@ def test_without_the_guard_against_two_profilers_there_is_no_trace(tmp_path):
 
 
 def test_without_a_way_to_see_backward_nothing_is_hooked(tmp_path):
-    with without(tmp_path, "_C._current_graph_task_id") as job, AgentLink(job.process.pid) as link:
+    with without(tmp_path, "_C._current_graph_task_id") as job, AgentLink(job.pid) as link:
         assert set(link.status().torch_problems) == {"automatic steps", "torch traces"}
         assert link.status().step == 0
         assert link.stacks()
@@ -42,7 +40,7 @@ def test_the_legacy_profiler_is_not_needed(tmp_path):
     with without(tmp_path, "_C._autograd._disable_profiler_legacy") as job:
         if job.execute("result = torch.__version__ < '2.5'"):
             pytest.skip("this torch has no other way to drop a trace")
-        with agents.connect(job.process.pid) as link:
+        with agents.connect(job.pid) as link:
             agents.arm(link, steps=5000)
             agents.wait_for_state(link, "recording")
             assert not job.execute("""

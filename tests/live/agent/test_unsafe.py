@@ -39,7 +39,7 @@ def job(running):
 
 
 def failure(job, **plan):
-    return agents.capture(job.process.pid, steps=4, **plan)[0].failures.get("torch")
+    return agents.capture(job.pid, steps=4, **plan)[0].failures.get("torch")
 
 
 def load_library(job, symbol):
@@ -124,7 +124,7 @@ def test_a_model_that_is_first_compiled_in_a_capture_is_compiled_once(tmp_path):
                 for model in compiled:
                     model(torch.ones(2))
         """)
-        agents.capture(job.process.pid, steps=2)
+        agents.capture(job.pid, steps=2)
         job.wait_for_steps(5)
 
         assert job.state() == (False, 1)

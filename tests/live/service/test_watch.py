@@ -27,7 +27,7 @@ def place(incident):
 
 
 def rank_process(job, rank):
-    children = psutil.Process(job.process.pid).children()
+    children = psutil.Process(job.pid).children()
     return next(child for child in children if child.environ().get("RANK") == str(rank))
 
 

@@ -40,9 +40,8 @@ class Follower:
         self,
         process: RankProcess,
         hardware: Callable[[], list[HardwareError]],
-        startup: StartupSamples | None = None,
-        *,
-        is_service: bool,
+        startup: StartupSamples | None,
+        store_mark: str | None,
     ) -> None:
         """Raises OSError or psutil.Error if the process has already gone."""
         self.process = replace(process, agent=None)
@@ -55,7 +54,7 @@ class Follower:
         self.dumps: list[bytes] = []
         """Its flight recorders, from that stall or from its exception."""
         self.started_ns = proc.started_ns(process.start_ticks)
-        self._hardware, self._is_service = hardware, is_service
+        self._hardware, self._store_mark = hardware, store_mark
         self._startup: StartupSamples | None = startup or StartupSamples(self.started_ns)
         parent = psutil.Process(process.pid).ppid()
         self._parent: tuple[int, int] | None = None
@@ -120,7 +119,7 @@ class Follower:
             age_s = time.monotonic() - first_s
             every_s = min(max(age_s / _STARTUP_SAMPLES, _FIRST_PULSES_S), _PULSE_EVERY_S)
             wait_s = every_s if self._startup else -time.time() % _PULSE_EVERY_S
-            pulse = link.pulse(wait_s * bool(self.pulse), is_service=self._is_service)
+            pulse = link.pulse(wait_s * bool(self.pulse), self._store_mark)
             self._sample_startup(link, pulse)
             self._note(pulse)
             if pulse.memory_errors != (self.at_error.pulse.memory_errors if self.at_error else 0):

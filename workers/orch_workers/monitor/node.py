@@ -4,8 +4,10 @@ It goes on while the controller is away, so that no rank's end is missed.
 """
 
 import contextlib
+import hashlib
 import logging
 import math
+import os
 import secrets
 import threading
 import time
@@ -20,7 +22,7 @@ from orch_analysis.schema.records import HardwareError
 from orch_analysis.schema.watch import Ending, KeptHistories, KeptRank, Pulse
 from orch_storage import layout, watching
 from orch_storage.errors import StoreError
-from orch_storage.store import Store
+from orch_storage.store import Store, absolute_url
 from orch_workers import discovery
 from orch_workers.capture.snapshot import read_dumps, take_snapshots
 from orch_workers.discovery import RankProcess
@@ -78,6 +80,8 @@ class Monitor:
 
     def __init__(self, node: str, orders: Orders, family: Family | None = None) -> None:
         self._node, self._orders, self._family = node, orders, family
+        # A job is told no more of a service's store than that.
+        self._store_mark = hashlib.sha256(os.fsencode(absolute_url(orders.store_url))).hexdigest()
         self._hardware: Hardware | None = None
         self._reading_hardware, self._saving = threading.Lock(), threading.Lock()
         self._followers: dict[Key, Follower] = {}
@@ -168,7 +172,10 @@ class Monitor:
                 early = self._family.take_early(rank.pid) if self._family else None
                 with contextlib.suppress(OSError, psutil.Error):
                     self._followers[key] = Follower(
-                        rank, self.hardware_errors, early, is_service=not self._family
+                        rank,
+                        self.hardware_errors,
+                        early,
+                        None if self._family else self._store_mark,
                     )
                 self._is_running = True
         if ranks and self._hardware is None:
@@ -269,7 +276,7 @@ class Monitor:
         key = layout.history_key(folder, self._node, self._own_id)
         is_final = all(rank.ending for rank in ranks)
         is_left_to_service = bool(self._family) and all(
-            one.pulse and one.pulse.has_service for one in followers.values()
+            one.pulse and self._store_mark in one.pulse.store_marks for one in followers.values()
         )
         state = (
             is_left_to_service,

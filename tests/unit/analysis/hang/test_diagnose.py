@@ -2,7 +2,8 @@
 
 import pytest
 
-from orch_analysis.hang.diagnose import diagnose
+from orch_analysis.hang.diagnose import diagnose, overrule
+from orch_analysis.schema.findings import Finding
 from orch_analysis.schema.hang import (
     Group,
     HangCheck,
@@ -11,6 +12,7 @@ from orch_analysis.schema.hang import (
     Recorder,
     ThreadSnapshot,
 )
+from orch_analysis.schema.summary import Summary
 from tests.support.sampled import SITE, frames
 
 SECOND = 10**9
@@ -126,3 +128,45 @@ def test_a_rank_that_works_while_it_holds_the_gil_is_one():
     (finding,) = watch(ranks).summary.findings
     assert finding.ranks == [1]
     assert "holding the GIL" in finding.evidence[0]
+
+
+def on_gpu(pending=(), latest=()):
+    groups = {"0": Group(description="default_pg", issued=5)}
+    recorder = Recorder(
+        groups=groups, pending=[*pending], latest=[*latest], newest_ns=1, longest_gap_ns=None
+    )
+    return rank(frames(MAIN), spins=True, recorder=recorder, agent="answers", step=4)
+
+
+def test_a_gpu_that_has_not_begun_what_every_host_issued():
+    begun, queued = (
+        Operation(group="0", sequence=5, name="all_reduce", has_started=has)
+        for has in (True, False)
+    )
+
+    [known] = watch([on_gpu([begun]), on_gpu([queued]), on_gpu([begun])]).summary.findings
+    [unknown] = watch([on_gpu([queued])] * 3).summary.findings
+
+    assert (known.ranks, "stuck in an earlier kernel" in known.evidence[0]) == ([1], True)
+    assert (unknown.confidence, "nothing on record tells" in unknown.advice) == ("low", True)
+
+
+@pytest.mark.parametrize(("second", "is_hung"), [("recv", True), ("send", False)])
+def test_batched_receives_that_nccl2_records_as_finished(second, is_hung):
+    def batch(name, peer):
+        return on_gpu(latest=[Operation(group="0", sequence=5, name=name, p2p=True, peer=peer)])
+
+    assert bool(watch([batch("recv", 1), batch(second, 0)]).summary.findings) == is_hung
+
+
+@pytest.mark.parametrize(
+    ("file", "causes"), [(f"{SITE}/torch/serialization.py", ["gc"]), ("/app/io.py", ["hang", "gc"])]
+)
+def test_a_checkpoint_after_the_window_leaves_a_profiles_verdict(file, causes):
+    ranks = [rank(REDUCING), rank(frames(MAIN, f"{file}:1:{'save' if SITE in file else 'read'}"))]
+    looks = [[look(n, second) for n, look in enumerate(ranks)] for second in (0, 20)]
+    summary = Summary(step_ms=10, findings=[Finding(cause="gc", cost_ms=1, ranks=[0])])
+
+    overrule(summary, HangCheck(world_size=2, looks=looks))
+
+    assert [finding.cause for finding in summary.findings] == causes

@@ -159,3 +159,12 @@ def test_damage_is_refused_or_harmless(offset, patch):
     except InputError:
         return
     assert len(recorder.pending) <= 2
+
+
+def test_the_two_backends_of_one_group_count_for_themselves():
+    nccl, gloo = dump(*["0 all_reduce"] * 5), dump("0 barrier?", backend="gloo")
+
+    recorder = read_recorder([pickle.dumps(nccl), pickle.dumps(gloo)], "dumps")
+
+    assert (recorder.groups["0"].issued, recorder.groups["0 on gloo"].issued) == (5, 1)
+    assert [(one.group, one.name) for one in recorder.pending] == [("0 on gloo", "barrier")]
