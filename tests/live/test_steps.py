@@ -47,7 +47,7 @@ def test_steps_stay_aligned_when_one_ranks_grad_scaler_skips(tmp_path, client):
 
     first, second = across_a_skip.summary.ranks
     assert first.steps == second.steps
-    assert len(set(range(first.steps[0], first.steps[-1])) - set(first.steps)) in (1, 2)
+    assert first.steps == list(range(first.steps[0], first.steps[-1] + 1))
 
 
 def sequences(session, rank, steps):

@@ -70,7 +70,9 @@ def overrule(summary: Summary, check: HangCheck) -> None:
             "like a checkpoint or an evaluation. If that does not end, run `orch hang`."
         )
         return
-    summary.findings, summary.stack_groups = hang.findings + summary.findings, hang.stack_groups
+    # The history shows the hang too, as a step that has not ended.
+    others = [one for one in summary.findings if not one.location or one.location != first.location]
+    summary.findings, summary.stack_groups = hang.findings + others, hang.stack_groups
     summary.accounting, summary.checked = [], None
 
 

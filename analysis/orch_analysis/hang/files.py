@@ -53,9 +53,10 @@ def diagnose_files(files: Sequence[Path], named: Collection[Path] = ()) -> Summa
         ended.warnings += warnings
         return ended
     if not ranks:
+        where = files[0].name if len(files) == 1 else f"{len(files)} files"
         raise InputError(
             " ".join(warnings[:3])
-            or f"No flight-recorder dump, and no log of a failure, among {len(files)} file(s). "
+            or f"No flight-recorder dump, and no log of a failure, in {where}. "
             "Expected one pickle or JSON file per rank, as NCCL writes with "
             "TORCH_NCCL_DUMP_ON_TIMEOUT=1, the text of `py-spy dump`, or the job's log to its end."
         )

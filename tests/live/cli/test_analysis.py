@@ -105,7 +105,7 @@ def test_stacks_of_a_raw_file(run, tmp_path):
     ("arguments", "message"),
     [
         (["hang"], "--job NAME"),
-        (["hang", "notes.txt"], "notes.txt is not a usable flight-recorder dump"),
+        (["hang", "notes.txt"], "no log of a failure, in notes.txt"),
         (["hang", "--job", "any", "--patience", "0s"], "patience must be over 0"),
         (["stacks", "notes.txt"], "notes.txt is not py-spy's"),
         (["stacks", "notes.txt", "--rows", "0"], "--rows takes"),

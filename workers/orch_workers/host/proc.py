@@ -1,7 +1,6 @@
 """Reads what psutil leaves out of /proc."""
 
 import contextlib
-import fcntl
 import os
 import re
 import struct
@@ -47,6 +46,8 @@ class Handle:
             self._descriptor = os.pidfd_open(pid)
 
     def exit_code(self) -> int | None:
+        import fcntl  # Clients load this module too, and Windows has no fcntl.
+
         with contextlib.suppress(OSError):
             if self._descriptor is not None:
                 info = fcntl.ioctl(self._descriptor, _PIDFD_GET_INFO, _INFO.pack(_INFO_EXIT, 0))

@@ -56,10 +56,10 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Start a job with the agent, and keep its record. Its output and exit status stay its own."""
+    require_linux("`orch run`")
     from orch.launch.agent import job_environment
     from orch.launch.supervisor import LaunchRequest, become_supervisor
 
-    require_linux("`orch run`")
     if not job.strip() or len(job) > _MAX_NAME or job != job.encode(errors="replace").decode():
         raise InputError(
             f"--job takes a name in UTF-8 of up to {_MAX_NAME} characters, as in train."
