@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import sys
 import weakref
 from typing import Any, Callable, Protocol
 
@@ -21,6 +22,7 @@ from orch_agent.probes.base import Subject
 from orch_agent.probes.registry import Probes
 from orch_agent.profilers import exclusive, gloo
 from orch_agent.profilers.base import Rank
+from orch_agent.role import Role
 from orch_agent.steps.forward import ForwardSteps
 from orch_agent.steps.optimizer import OptimizerSteps
 from orch_agent.steps.resumed import STEPS_COMPARED, Resumption
@@ -54,6 +56,7 @@ class Agent:
         self.torch_problems: dict[str, str] = {}
         self._watches_torch = False
         self.graphs = Graphs()
+        self.role = Role(self._begin_in_a_fork)
         self.memory = GpuMemory(lambda: (self.step, self.thread_id), lambda: self.farewell.wake())
         self._optimizer_steps: OptimizerSteps | None = None
         self._main_thread: threads.MainThreadCall | None = None
@@ -67,7 +70,7 @@ class Agent:
     def _begin_in_this_process(self) -> None:
         """Reset the state and listen on a socket.
 
-        A forked child does this only at its first step, since most children never make one.
+        A forked child does this at its first step, or as it starts on a function of the job's own.
         """
         self.step = 0
         self.step_source: str | None = None
@@ -93,6 +96,12 @@ class Agent:
         self._server = Server(lambda connection: self._serve(self, connection))
         self._pid = posix.getpid()
 
+    def _begin_in_a_fork(self) -> None:
+        with suppress_own(Exception):
+            self._begin_in_this_process()
+            # Such a child runs no exit handlers but multiprocessing's.
+            sys.modules["multiprocessing.util"].Finalize(None, self._server.unlink, exitpriority=0)
+
     def watch_torch(self) -> None:
         """Hook into torch, for each feature whose private torch names were all found."""
         torch = torch_state.loaded()
@@ -106,6 +115,8 @@ class Agent:
             self.graphs.watch(torch)
         with suppress_own(Exception):
             self.memory.watch()
+        with suppress_own(Exception):
+            self.role.watch()
         if "torch traces" not in self.torch_problems:
             self._main_thread = threads.MainThreadCall(self._check_budget, torch_compat.untraced)
             gloo.watch()
@@ -118,6 +129,7 @@ class Agent:
     def watch_running_torch(self) -> None:
         """Hook into a torch that is in use, and find the profilers and graphs that it has made."""
         torch = torch_state.loaded()
+        self.role.came_late = True
         # No capture may be armed before those are known.
         with self._lock:
             self.watch_torch()

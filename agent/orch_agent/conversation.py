@@ -11,6 +11,7 @@ from orch_agent import (
     dynamo,
     files,
     raised,
+    role,
     stacks,
     threads,
     timing,
@@ -34,6 +35,8 @@ _QUIET_S = 0.25
 # /proc shows the environment at launch, but mp.spawn, Lightning and Ray Train set these later.
 _VARIABLES = (
     "ORCH_JOB",
+    "ORCH_ROLE",
+    protocol.LAUNCH_VARIABLE,
     "RANK",
     "LOCAL_RANK",
     "NODE_RANK",
@@ -41,7 +44,7 @@ _VARIABLES = (
     "MASTER_ADDR",
     "MASTER_PORT",
 )
-_RECENT_BOUNDARIES = 32
+_RECENT_BOUNDARIES, _CYCLE_BOUNDARIES = 32, 256
 _LONGEST_WAIT_S, _MAX_MARKS = 30, 8
 _STALLED_NS = 1_000_000_000
 _PULSE_BOUNDARIES, _PULSE_FRAMES, _LONGEST_PULSE_S = 8, 128, 5
@@ -142,6 +145,7 @@ class Conversation:
             **record,
             "is_recent_only": history is not self._agent.history,
             "startup": self._agent.startup,
+            "does": self._agent.role.does(self._agent.step_source),
             "resumed": None if found.step is None else [found.step, found.is_by_optimizer],
         }
 
@@ -187,6 +191,8 @@ class Conversation:
             with cuda.selected(self._agent.gpu()):
                 return torch_compat.flight_recorders()
 
+        if torch_state.has_parents_groups():
+            return {"dumps": []}
         sequences = self._agent.probes.sequences
         before = sequences.read_all()
         time.sleep(0 if self._agent.farewell.has_begun else _QUIET_S)
@@ -217,8 +223,27 @@ def _status(agent: Agent, clock: Clock) -> Message:
         "allocations_per_step": agent.probes.per_step("gpu_allocations"),
         "skipped_updates": agent.probes.subject.skipped_updates,
         "handling": _handling(agent, recent),
+        "does": agent.role.does(agent.step_source),
+        "task": role.task(),
+        "ray_job": role.ray_job(),
+        "cycle_s": _cycle_s(agent.probes.latest(_CYCLE_BOUNDARIES)),
         **torch_state.distributed(),
     }
+
+
+def _cycle_s(boundaries: list[Row]) -> float | None:
+    """Return the longest time from one of the longest recent steps to the next."""
+    times_ns: list[int] = [row["time_ns"] for row in boundaries]
+    steps = [(b - a, b) for a, b in zip(times_ns, times_ns[1:])]
+    longest_ns = max(steps, default=(0, 0))[0]
+    ends_ns = times_ns[:1] + [end for length, end in steps if 2 * length >= longest_ns]
+    return max((b - a) / 1e9 for a, b in zip(ends_ns, ends_ns[1:])) if steps else None
+
+
+def _working_stack(agent: Agent) -> list[stacks.Frame]:
+    """Return the training thread's stack. A server may run its model on any thread."""
+    is_server = agent.thread_id is None and agent.role.does(None) == "infers"
+    return (is_server and stacks.model_stack()) or stacks.stack_of(_training_thread(agent))
 
 
 def _training_thread(agent: Agent) -> int:
@@ -239,7 +264,7 @@ def _pulse(agent: Agent, clock: Clock) -> Message:
         "time_ns": clock.now_ns(),
         "step": agent.step,
         "boundaries": [agent.probes.to_json(boundary, clock) for boundary in recent],
-        "frames": [] if is_exiting else stacks.stack_of(_training_thread(agent))[-_PULSE_FRAMES:],
+        "frames": [] if is_exiting else _working_stack(agent)[-_PULSE_FRAMES:],
         **(agent.history.memory() if agent.history else {}),
         "is_exiting": is_exiting,
         "raised": agent.farewell.exception,
@@ -249,6 +274,7 @@ def _pulse(agent: Agent, clock: Clock) -> Message:
         "store_marks": list(filter(None, list(agent.farewell.followers.values())))[:_MAX_MARKS],
         **torch_state.world(),
         "memory_errors": agent.memory.errors,
+        "does": agent.role.does(agent.step_source),
     }
 
 

@@ -19,6 +19,8 @@ from orch_agent.timing import Clock
 
 _PR_SET_PTRACER = 0x59616D61
 _MAX_BATCH_S, _MAX_RATE_HZ = 1, 200
+_MAX_THREADS = 32
+_MODEL_FILES = ("torch/nn/modules/module.py", "torch/utils/_contextlib.py")
 _DESCRIBE = attrgetter("f_code.co_filename", "f_code.co_name", "f_lineno")
 
 Frame = tuple[str, str, int]
@@ -87,6 +89,12 @@ def stack_of(thread_id: int) -> list[Frame]:
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         return []
     return current_stacks([thread_id])[thread_id][::-1]
+
+
+def model_stack() -> list[Frame]:
+    """Return the frames of a thread that is inside a model or a `no_grad` function, if any is."""
+    found = map(stack_of, list(threads.of_job())[:_MAX_THREADS])
+    return next((one for one in found if any(f[0].endswith(_MODEL_FILES) for f in one)), [])
 
 
 def autograd_stack() -> list[Frame]:

@@ -32,6 +32,7 @@ _PLACES = {
     "module_call": [f"{_MODULE}:Module._call_impl"],
     "forward_pre_hooks": [f"{_MODULE}:_global_forward_pre_hooks"],
     "forward_hooks": [f"{_MODULE}:_global_forward_hooks"],
+    "parameter_hooks": [f"{_MODULE}:_global_parameter_registration_hooks"],
     "is_compiling": ["torch.compiler:is_compiling", "torch._utils:is_compiling"],
     "disable_dynamo": ["torch:_disable_dynamo"],
     "dynamo_disable": ["torch._dynamo:disable"],

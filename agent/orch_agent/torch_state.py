@@ -18,6 +18,7 @@ _SETTINGS = (
     *("PYTORCH_ALLOC_CONF", "OMP_NUM_THREADS"),
 )
 _MAX_SETTING = 200
+_PARENTS_GROUPS: list[Any] = []
 
 
 def loaded() -> Any:
@@ -72,7 +73,18 @@ def c10d() -> Any:
     """Return torch.distributed's core module, once it has a default group."""
     module = sys.modules.get("torch.distributed.distributed_c10d")
     is_initialized = getattr(module, "is_initialized", None)
-    return module if is_initialized and is_initialized() else None
+    return module if is_initialized and is_initialized() and not has_parents_groups() else None
+
+
+def disown_groups() -> None:
+    """In a forked child, keep away from the parent's groups, whose locks may have been held."""
+    if module := c10d():
+        _PARENTS_GROUPS.append(module.group.WORLD)
+
+
+def has_parents_groups() -> bool:
+    module: Any = sys.modules.get("torch.distributed.distributed_c10d")
+    return any(group is module.group.WORLD for group in _PARENTS_GROUPS)
 
 
 def gloo_groups() -> list[str | None]:

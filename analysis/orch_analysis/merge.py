@@ -13,6 +13,7 @@ from orch_analysis.causes.host_bound import note_room_for_a_batch
 from orch_analysis.pooling import pooled
 from orch_analysis.reduce.digest import Phase, RankDigest
 from orch_analysis.reduce.metrics import NodeDigest
+from orch_analysis.roles.verdict import add_roles
 from orch_analysis.schema.summary import FAILED, RankStatus, RankSummary, Summary
 from orch_analysis.stacks.functions import top_functions
 from orch_analysis.verdict.plan import Plan, plan_of
@@ -35,12 +36,19 @@ def merge(
 
     `absent` gives the status and reason of each selected rank that has no data, or only some.
     """
-    job = AlignedRanks(digests, [node.summary for node in nodes])
+    everyone, others = digests, [one for one in digests if one.part and not one.part.leads]
+    if len(others) < len(digests):
+        digests = [one for one in digests if not one.part or one.part.leads]
+    else:
+        others = []
+    job = AlignedRanks(digests, [node.summary for node in nodes], others)
     ranks = {rank: tables.rank_summary(job, digest) for rank, digest in job.digests.items()}
+    rest = AlignedRanks(others) if others else None
+    ranks |= {one.rank: tables.rank_summary(rest, one) for one in others if rest}
     for rank, (status, reason) in (absent or {}).items():
         entry = ranks.setdefault(rank, RankSummary(rank=rank))
         entry.status, entry.reason = status, reason
-    times_ms = [rank.step_ms for rank in ranks.values() if rank.step_ms is not None]
+    times_ms = [own_ms for rank in job.digests if (own_ms := ranks[rank].step_ms) is not None]
     step_ms = round(median(times_ms), 3) if times_ms else None
     failures: list[str] = []
 
@@ -96,6 +104,7 @@ def merge(
         gpu_headroom=breakdown.gpu_headroom(job),
         flops=guarded("FLOPs", lambda: flops_of(digests, own_ms), None),
     )
+    guarded("roles", lambda: add_roles(summary, everyone), None)
     summary.warnings[:0] = failures
     note_room_for_a_batch(summary.findings, summary.gpu_headroom)
     return summary
@@ -132,7 +141,7 @@ def _on_steps(job: AlignedRanks) -> Iterator[str]:
 
 def _on_coverage(job: AlignedRanks) -> Iterator[str]:
     traced = [rank for rank, digest in job.digests.items() if digest.has("comms")]
-    if traced and not job.is_whole:
+    if traced and not job.is_whole and not job.has_other_roles:
         yield (
             f"Only {len(traced)} of {job.world_size or len(job.digests)} ranks have collectives "
             "on record. A wait for any other rank cannot be told from transfer time, and the "
@@ -143,7 +152,12 @@ def _on_coverage(job: AlignedRanks) -> Iterator[str]:
                 f"Every rank on record stands still in collectives for {blocked:.0%} of a step or "
                 "more, and may be waiting for one that is not. Profile all ranks to find out."
             )
-    elif len(traced) > 1 and not job.alignment.failed and not job.is_matched():
+    elif (
+        len(traced) > 1
+        and not job.has_other_roles
+        and not job.alignment.failed
+        and not job.is_matched()
+    ):
         share = 1 - job.matched_share(slice(None))
         yield (
             f"{share:.0%} of the time in communication could not be matched across ranks, "

@@ -18,6 +18,7 @@ from orch_agent.link import protocol
 from orch_analysis.schema.hang import Raised
 from orch_analysis.schema.history import RankHistory, StartupRecord
 from orch_analysis.schema.records import AgentRecord, Boundary, finished, idle_s, step_spans
+from orch_analysis.schema.roles import Does
 from orch_analysis.schema.watch import Pulse
 from orch_workers.host import proc
 
@@ -59,6 +60,12 @@ class AgentStatus(Struct, kw_only=True):
     allocations_per_step: float | None = None
     skipped_updates: Count = 0
     handling: Raised | None = None
+    does: Does | None = None
+    task: Text | None = None
+    """The job's function that multiprocessing started it to run."""
+    ray_job: Text | None = None
+    cycle_s: Annotated[float, Meta(ge=0)] | None = None
+    """How long its pattern of long and short steps takes to come round."""
 
     @property
     def step_s(self) -> float | None:

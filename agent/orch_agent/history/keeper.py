@@ -23,7 +23,9 @@ from orch_agent.timing import Clock, GcWatch, snapshot
 # Each ends a sampled stack, and is known by these names in `orch_analysis.schema.history`.
 FROZEN: Frame = ("", "(not running)", 0)
 IN_NATIVE_CODE: Frame = ("", "(running native code)", 0)
+READING: Frame = ("", "(waiting on a pipe or socket)", 0)
 
+_KERNEL_READS = (b"sk_wait_data", b"wait_woken", b"unix_stream", b"pipe_read", b"skb_wait")
 _SHORTEST_GAP_NS = 20_000_000
 _SAMPLES_PER_DOUBLING = 16
 _SAMPLES_PER_BATCH = 16
@@ -43,9 +45,9 @@ class Keeper:
         self._reading: Row = {"time_ns": 0}
         self._samples: deque[tuple[int, list[Frame], bool]] = deque()
         self._latest: Row | None = None
-        self._thread_id = thread.get_ident()
+        self._thread_id, self._native_id = thread.get_ident(), thread.get_native_id()
         # Linux's clock for a thread's CPU time. Unlike a pthread's, it is safe once that has ended.
-        self._cpu_clock = ~thread.get_native_id() << 3 | 6
+        self._cpu_clock = ~self._native_id << 3 | 6
         self._lock = thread.allocate_lock()
         self._is_over = False
 
@@ -79,6 +81,8 @@ class Keeper:
             # If the training thread did not run either, its line is not to blame for the delay.
             is_frozen = late_ns > SAMPLE_GAP_NS and self._cpu_ns() - cpu_ns < late_ns / 4
             frames = [FROZEN] if is_frozen else self._training_stack()
+            if hurried_ns and frames and frames[-1][0] and self._is_reading():
+                frames.append(READING)
             if frames:
                 # A thread that has kept the GIL since the sample was due is on the same line.
                 self._samples.append((now_ns + gap_ns, frames, bool(hurried_ns)))
@@ -107,6 +111,11 @@ class Keeper:
         # This thread holds the GIL, so one that still runs is in native code, as a wait for the
         # GPU is: CUDA spins.
         return [*frames, IN_NATIVE_CODE] if self._cpu_ns() < self._cpu_ns() else frames
+
+    def _is_reading(self) -> bool:
+        """Return whether the training thread waits in a bare `recv()`, which leaves no frame."""
+        where = threads.read(self._native_id, "wchan")
+        return any(name in where for name in _KERNEL_READS)
 
     def _cpu_ns(self) -> int:
         try:

@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 from orch_agent.files import TEMPORARY_ROOTS
 from orch_agent.native import Socket
 
-VERSION = 3
+VERSION = 4
 MAX_MESSAGE_BYTES = 64 << 20
 STEP_FILE = "orch-step"
 """The name of the memory file that holds a rank's step count."""
 RECORDED_VARIABLE = "ORCH_RECORDED"
 """Set by `orch run`, which is about to follow the job's ranks."""
+LAUNCH_VARIABLE = "ORCH_LAUNCH"
+"""The same in all that one `orch run` starts."""
 
 _ENCODER, _DECODER = JSONEncoder(separators=(",", ":")), JSONDecoder()
 _TEXT_ENCODER = JSONEncoder(separators=(",", ":"), ensure_ascii=False)

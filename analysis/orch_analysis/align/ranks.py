@@ -25,11 +25,18 @@ _MIN_RIVAL_CORES = 0.25
 class AlignedRanks:
     """All the ranks of one window, with their steps, operations and clocks matched up."""
 
-    def __init__(self, digests: Sequence[RankDigest], nodes: Sequence[NodeSummary] = ()) -> None:
+    def __init__(
+        self,
+        digests: Sequence[RankDigest],
+        nodes: Sequence[NodeSummary] = (),
+        others: Sequence[RankDigest] = (),
+    ) -> None:
+        """`others` have other roles: they share the nodes, and are not compared with these."""
+        self.has_other_roles = bool(others)
         ordered = sorted(digests, key=lambda digest: digest.rank)
         self.digests = {digest.rank: digest for digest in ordered}
         self.nodes = {node.node: node for node in nodes}
-        self.ranks_on = Counter(digest.node for digest in ordered)
+        self.ranks_on = Counter(digest.node for digest in (*ordered, *others))
         self.world_size = max((d.world_size for d in ordered if d.world_size), default=None)
         self.outlines = {digest.rank: digest.outline or outline_of(digest) for digest in ordered}
         self.alignment = Alignment(ordered, self.outlines)

@@ -33,6 +33,7 @@ _NAMES = (
     "phases:FORWARD",
     "phases:BACKWARD",
     "phases:OPTIMIZER",
+    "role_wait:ROLE_WAIT",
     "unexplained:STALL",
     "unexplained:SLOWDOWN",
 )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from orch_analysis.hang.explain import Explainer, unseen_reason
 from orch_analysis.hang.hardware import with_hardware
 from orch_analysis.hang.ranks import RankState, rank_states
+from orch_analysis.hang.roles import Roles
 from orch_analysis.hang.skipped import skipped_updates
 from orch_analysis.hang.waits import Blame, find_culprits, find_waits
 from orch_analysis.schema.hang import HangCheck
@@ -33,12 +34,16 @@ def diagnose(check: HangCheck) -> Diagnosis:
     live = len(check.looks) > 1
     states = rank_states(check)
     waits = find_waits(states, live=live)
-    blame = find_culprits(states, waits)
+    roles = Roles(states)
+    blame = roles.blame(find_culprits(states, waits))
     code = UserCode(state.stack for state in states.values())
     reason, settled = _why_no_finding(blame, states, check) if live else (None, True)
+    if roles.is_idle:
+        reason, settled = "No hang: the job is waiting for work.", True
     findings = [Explainer(states, waits, code, live).finding(blame)] if blame and not reason else []
     last = {snapshot.rank: snapshot for snapshot in check.looks[-1]}
     if findings:
+        findings[0].role = next(map(roles.role_of, findings[0].ranks), None)
         errors = {one.node or "": one.hardware for one in last.values() if one.hardware}
         findings = with_hardware(
             findings[0], errors, {r: one.node or "" for r, one in last.items()}

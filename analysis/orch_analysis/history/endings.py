@@ -75,6 +75,7 @@ def outcome(
     endings: Mapping[int, Ending], nodes: Mapping[int, str], running: Collection[int] = ()
 ) -> Outcome:
     """Judge a run of which some rank has ended. `running` outlived those by the grace period."""
+    endings = _that_matter(endings)
     step = max((e.pulse.step for e in endings.values() if e.pulse), default=0)
     last = f"{moment(max(e.time_ns for e in endings.values())):%Y-%m-%d %H:%M:%S} UTC"
     hows = {rank: how_ended(ending) for rank, ending in endings.items() if ending.was_seen}
@@ -102,6 +103,15 @@ def outcome(
     return Outcome(
         "stopped", f"It was stopped at step {step:,}, at {last}.", _hang_before_a_stop(endings)
     )
+
+
+def _that_matter(endings: Mapping[int, Ending]) -> Mapping[int, Ending]:
+    """Leave out the helpers of other ranks, unless one of those failed and may have lost them."""
+    ranks = {rank: one for rank, one in endings.items() if not one.is_helper}
+    if not ranks or all(how_ended(one) in ("finished", "left") for one in ranks.values()):
+        return ranks or endings
+    graver = ("failed", "killed", "vanished")
+    return {r: one for r, one in endings.items() if r in ranks or how_ended(one) in graver}
 
 
 def _failure(

@@ -21,7 +21,12 @@ from orch_analysis.schema.history import (
 NOT_SAMPLED = "(not sampled)"
 
 _MAX_PARTS = 12
-_NAMES = {"checkpoint": "checkpoints", "evaluation": "", "compilation": "compilation"}
+_NAMES = {
+    "role_wait": "waiting for other roles",
+    "checkpoint": "checkpoints",
+    "evaluation": "",
+    "compilation": "compilation",
+}
 
 
 @dataclass(kw_only=True)

@@ -34,6 +34,8 @@ class Past:
         run: RunHistory,
         seen: Mapping[int, Seen] | None = None,
         traced_ms: float = np.inf,
+        *,
+        has_roles: bool = False,
     ) -> None:
         self.run, self._events = run, events_of(run)
         self.levels = Levels(run)
@@ -47,6 +49,14 @@ class Past:
         ]
         self.pace = self._pace()
         """None while the run is warming up."""
+        waits = [place for place in run.pacer.places if place.hint == "waiting"]
+        self.has_idle_spells = run.pacer.does in ("infers", "other") and bool(waits)
+        """Whether it serves, so that its steps' lengths follow the traffic."""
+        if self.has_idle_spells:
+            self.losses = [loss for loss in self.losses if not _may_be_a_wait(loss)]
+        elif has_roles:
+            for loss in filter(_may_be_a_wait, self.losses):
+                loss.activity, loss.ranks = "role_wait", []
 
     def of_pattern(self, pattern: Pattern) -> list[Loss]:
         return [loss for loss in self.losses if loss.pattern == pattern]
@@ -134,7 +144,7 @@ class Past:
         """Return the share of recent time in long steps and in rises that still stand."""
         run = self.run
         first = max(run.step_at(run.end_ns - RECENT_S * 10**9), limits.WARM_UP_STEPS)
-        if self.pace is None or run.age_s(first) <= 0:
+        if self.pace is None or run.age_s(first) <= 0 or self.has_idle_spells:
             return None
         # Segments count every long step, where the list of them may have dropped some.
         lost_ms = sum(
@@ -218,3 +228,10 @@ class Past:
             kind = "stall" if loss.pattern == "once" else "recurring"
             for step, lost_ms in loss.strikes.items():
                 yield mark(kind, step, lost_ms, loss.cause)
+
+
+def _may_be_a_wait(loss: Loss) -> bool:
+    """Return whether it lies on a line that waits, or on none: a rank that waits is never named."""
+    if loss.line is None:
+        return loss.activity in ("stall", "slowdown", "communication", "python")
+    return loss.line.hint in ("waiting", "network") or loss.activity == "communication"

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from orch_analysis.peaks import Precision
 from orch_analysis.reduce.packing import Bulky, Group, pack, unpack
+from orch_analysis.schema import roles
 from orch_analysis.schema.history import Course, Memory
 from orch_analysis.schema.metrics import ProcessSummary
 from orch_analysis.schema.records import AgentRecord
@@ -22,7 +23,8 @@ from orch_analysis.spans import Ints
 from orch_analysis.stacks.code import Framework
 
 # Raise this whenever a field or its meaning changes.
-DIGEST_VERSION = 11
+DIGEST_VERSION = 12
+TICK_NS = 10_000_000
 _HEADER = f"orch-digest {DIGEST_VERSION}\n".encode()
 _CHECKSUM_BYTES = 4
 _BODY_AT = len(_HEADER) + _CHECKSUM_BYTES
@@ -270,6 +272,19 @@ class HistoryDigest(Course, kw_only=True):
         return self.on_gpu and "host_lead_ns" not in self.series
 
 
+class Turns(Struct, kw_only=True):
+    """Where a process was at each tick. A place that waits has what it waits for as its hint."""
+
+    start_ns: int
+    places: list[Place]
+    at: Ints
+    """Indices into `places`, or -1."""
+    rate_hz: int
+    step_ends_ns: list[int]
+    traced_ns: int | None
+    """When a profiler began to slow it."""
+
+
 class HistoryOutline(Struct, kw_only=True):
     """What is read of every rank's history, even if nothing is wrong with the run."""
 
@@ -307,7 +322,7 @@ class Outline(Struct, kw_only=True):
 
 BulkyName = Literal[
     "groups", "host", "device", "comms", "operators", "kernels", "modules", "work", "launched_ns",
-    "agent", "history", "stacks",
+    "agent", "history", "stacks", "turns",
 ]  # fmt: skip
 
 
@@ -338,6 +353,7 @@ class RankDigest(Struct, kw_only=True):
     """How many garbage collections in the window were not full ones."""
     process: ProcessSummary | None = None
     overhead: Overhead | None = None
+    part: roles.Part | None = None
     outline: Outline | None = None
     """None until it is worked out, and again once a bulky part is replaced."""
     bulk: dict[str, Any] = {}
@@ -359,6 +375,7 @@ class RankDigest(Struct, kw_only=True):
     """The agent's record, with its history trimmed and without its groups."""
     history = Bulky[HistoryDigest | None](HistoryDigest, lambda: None)
     stacks = Bulky[StackDigest | None](StackDigest, lambda: None)
+    turns = Bulky[Turns | None](Turns, lambda: None)
 
     def has(self, name: BulkyName) -> bool:
         """Return whether a bulky part holds anything, without unpacking it."""

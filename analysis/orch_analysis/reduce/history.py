@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from orch_analysis.errors import InputError
 from orch_analysis.reduce.digest import HistoryDigest
-from orch_analysis.schema.history import FROZEN, IN_NATIVE_CODE, LongStep, RankHistory
+from orch_analysis.schema.history import FROZEN, IN_NATIVE_CODE, READING, LongStep, RankHistory
 from orch_analysis.schema.stacks import Frame, Place, Stack
 from orch_analysis.stacks.code import (
     UserCode,
@@ -18,6 +18,7 @@ from orch_analysis.stacks.code import (
 )
 from orch_analysis.stacks.hints import hint_of, purpose_of
 from orch_analysis.stacks.line import function_of
+from orch_analysis.stacks.waits import awaited
 
 # A function in this share of the usual samples is part of the loop.
 _LOOP_SHARE = 0.2
@@ -63,6 +64,7 @@ def reduce_history(history: RankHistory) -> HistoryDigest:
         is_recent_only=history.is_recent_only,
         startup=history.startup,
         resumed=history.resumed,
+        does=history.does,
         places=list(numbers),
         framework=framework_of(frames),
     )
@@ -149,7 +151,10 @@ class _Classifier:
         if activity == "forward" and (caller := self._evaluating_caller(stack)):
             return Place("evaluation", shown(stack[: stack.index(caller) + 1]))
         may_wait = marker == IN_NATIVE_CODE and activity != "data_loading"
-        return Place(activity, shown(stack), may_wait, hint_of(stack))
+        hint = hint_of(stack)
+        if awaited(stack, is_reading=marker == READING) and hint in (None, "module"):
+            hint = "waiting"
+        return Place(activity, shown(stack), may_wait, hint)
 
     def _evaluating_caller(self, stack: Stack) -> Frame | None:
         """Return the line, if any, that calls the usual model and that no usual step runs."""

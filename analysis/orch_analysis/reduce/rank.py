@@ -53,6 +53,7 @@ from orch_analysis.reduce.phases import (
     time_by_step,
 )
 from orch_analysis.reduce.stacks import reduce_stacks
+from orch_analysis.reduce.turns import generates, reduce_turns
 from orch_analysis.reduce.work import work_of
 from orch_analysis.schema import records
 from orch_analysis.schema.history import RANK_HISTORY, RankHistory
@@ -127,6 +128,9 @@ def reduce_rank(folder: Path) -> RankDigest:
         _add_history_file(digest, path)
     digest.process = reduce_process(folder, record.start_ns, record.end_ns)
     digest.stacks = reduce_stacks(folder, record, intervals or None)
+    digest.part = record.part
+    if record.part or (digest.stacks and generates(digest.stacks.frames)):
+        digest.turns = reduce_turns(folder, record, labelled.get("waiting"))
     digest.warnings += digest.stacks.warnings if digest.stacks else []
     digest.outline = outline_of(digest)
     return digest

@@ -1,5 +1,6 @@
 """Reduces one rank's py-spy files to a small digest."""
 
+import contextlib
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -87,6 +88,22 @@ def slice_rank(
     return roles
 
 
+def timed_spans(folder: Path, record: RankRecord) -> list[Span]:
+    """Return the samples of all of a rank's own threads, in Unix time."""
+    spans: list[Span] = []
+    for file in (one for one in record.stacks if one.role == "rank"):
+        path, origin_ns = folder / Path(file.name).name, _origin_ns(file)
+        with contextlib.suppress(InputError):
+            own = with_autograd(_spans(path, [])) if read_head(path, 1) == b"[" else ()
+            spans += (Span(*s[:2], origin_ns + s.start_ns, origin_ns + s.end_ns) for s in own)
+    return spans
+
+
+def _origin_ns(file: StackFile) -> int:
+    # py-spy samples at random moments, so it sees a change one period late on average.
+    return file.origin_ns - 10**9 // max(file.rate_hz, 1)
+
+
 def _default_intervals(record: RankRecord) -> list[Interval]:
     agent = record.agent
     steps = []
@@ -120,9 +137,7 @@ def _slice_file(
     period_ns = 10**9 // max(file.rate_hz, 1)
     try:
         if read_head(path, 1) == b"[":
-            # py-spy samples at random moments, so it sees a change one period late on average.
-            origin_ns = file.origin_ns - period_ns
-            for thread, key, stack, time_ns in _cut(path, origin_ns, intervals, warnings):
+            for thread, key, stack, time_ns in _cut(path, _origin_ns(file), intervals, warnings):
                 threads[thread][key][stack] += time_ns
         else:
             # GIL-only samples have gaps, which chrometrace cannot show. They have no times.

@@ -39,6 +39,8 @@ class Finding(Struct, kw_only=True):
     """Its period, if it recurs. `cost_ms` is then the mean over all steps."""
     bytes: int | None = None
     """For memory: how much the cause holds."""
+    role: str | None = None
+    """The role of its ranks. None where the job has only one."""
 
 
 class Share(Struct, kw_only=True):

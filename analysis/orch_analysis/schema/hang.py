@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from orch_analysis.schema.records import HardwareError
+from orch_analysis.schema.roles import Part
 from orch_analysis.schema.stacks import Stack
 
 WATCH_RECORD = "hang.json"
@@ -115,6 +116,7 @@ class RankSnapshot(Struct, kw_only=True, omit_defaults=True):
     shm_bytes: tuple[int, int] | None = None
     """What is free of /dev/shm, and its size. Read only for a rank that waits for its loader."""
     hardware: list[HardwareError] = []
+    part: Part | None = None
 
     @property
     def steady_ns(self) -> int:

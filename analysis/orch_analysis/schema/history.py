@@ -11,12 +11,14 @@ from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
 from orch_analysis.schema.findings import Finding, Share
+from orch_analysis.schema.roles import Does, JobRole
 
 RANK_HISTORY = "history.json.gz"
 
 # Frames with no file, which the agent puts at the end of a stack.
 FROZEN = "(not running)"
 IN_NATIVE_CODE = "(running native code)"
+READING = "(waiting on a pipe or socket)"
 
 Memory = Literal["host", "loader", "gpu", "shm"]
 LimitKind = Literal["node", "cgroup", "gpu", "shm"]
@@ -118,6 +120,7 @@ class Course(Struct, kw_only=True):
     """The job has turned its history off, so this has only its latest steps, with no stacks."""
     startup: StartupRecord | None = None
     resumed: Resumed | None = None
+    does: Does | None = None
 
     @property
     def skipped_updates(self) -> tuple[int, int]:
@@ -263,3 +266,4 @@ class JobHistory(History, kw_only=True):
     """How the run ended, in a sentence. None while it is running."""
     startup: Startup | None = None
     goodput: Goodput | None = None
+    roles: list[JobRole] = []

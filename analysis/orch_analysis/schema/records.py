@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from orch_analysis.schema.roles import Part
 from orch_analysis.schema.stacks import Frame, Role
 
 SCHEMA_VERSION = 1
@@ -200,6 +201,9 @@ class RankRecord(Struct, kw_only=True):
     agent: AgentRecord | None = None
     stacks: list[StackFile] = []
     max_pause_s: float | None = None
+    part: Part | None = None
+    thread_states: dict[str, list[int]] = {}
+    """With a `part`: when its main thread was `running`, `asleep`, `locked` or `reading`."""
 
     @property
     def untraced_steps(self) -> range:

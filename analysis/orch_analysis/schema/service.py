@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from orch_analysis.schema.roles import JobRole
+
 State = Literal["queued", "running", "merging", "complete", "partial", "failed", "cancelled"]
 RankState = Literal[
     "waiting",
@@ -41,6 +43,8 @@ class Job(Struct, kw_only=True):
     """The share of the last ten minutes that went to long steps and to standing slowdowns."""
     pods: list[str] = []
     """In the order of their ranks."""
+    roles: list[JobRole] = []
+    """Empty if nothing shows what its processes do."""
 
 
 class RankProgress(Struct, kw_only=True):

@@ -14,6 +14,7 @@ from orch_analysis.schema.findings import Finding, Share
 from orch_analysis.schema.history import History
 from orch_analysis.schema.memory import GpuMemory
 from orch_analysis.schema.metrics import NodeSummary, ProcessSummary
+from orch_analysis.schema.roles import RoleSummary
 from orch_analysis.schema.stacks import Role
 
 SCHEMA_VERSION = 1
@@ -314,6 +315,8 @@ class Summary(Struct, kw_only=True):
     gpu_headroom: Headroom | None = None
     memory: GpuMemory | None = None
     """Only for a crash by lack of GPU memory, and for the report of `orch memory`."""
+    roles: list[RoleSummary] = []
+    """Empty for a job whose processes all train, and do nothing else."""
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Summary"], tuple[bytes]]:
         """Pickle as JSON, in which a large summary passes between processes five times faster."""

@@ -13,6 +13,7 @@ from orch_analysis.schema.hang import Frames, Raised, RankSnapshot
 from orch_analysis.schema.history import Count, RankHistory
 from orch_analysis.schema.memory import RankVerdict
 from orch_analysis.schema.records import Boundary, HardwareError
+from orch_analysis.schema.roles import Does, Part
 
 IncidentKind = Literal["slowdown", "stall", "hang", "crash", "memory_growth"]
 How = Literal["failed", "killed", "stopped", "vanished", "finished", "left", "followed"]
@@ -47,6 +48,7 @@ class Pulse(Struct, kw_only=True):
     step_descriptor: Count | None = None
     store_marks: Annotated[list[Annotated[str, Meta(max_length=64)]], Meta(max_length=8)] = []
     """These stand for the stores to which services copy its record."""
+    does: Does | None = None
 
 
 class Ending(Struct, kw_only=True):
@@ -81,6 +83,14 @@ class Ending(Struct, kw_only=True):
         return self.pulse.step if self.pulse else 0
 
     @property
+    def is_helper(self) -> bool:
+        """Whether it made no steps, had no process group, and had no optimizer."""
+        pulse = self.pulse
+        return bool(
+            pulse and pulse.does in ("infers", "other") and not (pulse.step or pulse.world_size)
+        )
+
+    @property
     def host_bytes(self) -> int:
         return (self.pulse.host_bytes if self.pulse else None) or 0
 
@@ -91,6 +101,7 @@ class KeptRank(Struct, kw_only=True):
     ending: Ending | None
     last_seen: Ending | None = None
     """For a rank that has not ended."""
+    part: Part | None = None
 
 
 class KeptHistories(Struct, kw_only=True):

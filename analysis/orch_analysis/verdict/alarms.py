@@ -109,7 +109,8 @@ def _large(past: Past) -> Iterator[tuple[IncidentKind, Loss]]:
         if is_lasting and share >= max(limits.LARGE, _SIGMAS * past.levels.noise / steps**0.5):
             yield "slowdown", loss
     least_ms = max(STALL_S * 1000, STALL_STEPS * (past.levels.present_ms or 0))
-    for loss in past.of_pattern("once"):
+    # Rollouts are uneven, and one that never ends is a hang.
+    for loss in (one for one in past.of_pattern("once") if one.activity != "role_wait"):
         strikes = loss.strikes.items()
         if any(ms >= least_ms and run.step - step >= SETTLING_STEPS for step, ms in strikes):
             yield "stall", loss

@@ -44,7 +44,7 @@ def past_of(job: AlignedRanks) -> Past | None:
         r: s.min for gpu in gpus if (s := gpu.metrics.get("memory_free_bytes")) for r in gpu.ranks
     }
     seen = {rank: Seen(d.kept_bytes, free_bytes.get(rank)) for rank, d in digests.items()}
-    return Past(run, seen, max(steps_ms, default=float("inf")))
+    return Past(run, seen, max(steps_ms, default=float("inf")), has_roles=job.has_other_roles)
 
 
 def diagnose(job: AlignedRanks, past: Past | None = None) -> Verdict:

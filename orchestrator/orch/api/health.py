@@ -15,7 +15,7 @@ from orch_analysis.verdict.alarms import HANG_S, HANG_STEPS
 from orch_analysis.wording import duration
 from orch_storage.layout import is_within
 
-State = Literal["stepping", "starting", "no steps", "incident", "unknown", "ended"]
+State = Literal["stepping", "starting", "idle", "no steps", "incident", "unknown", "ended"]
 
 
 class JobHealth(Struct, kw_only=True):
@@ -63,10 +63,13 @@ def _progress(job: Job, launch: Launch | None) -> tuple[State, str]:
             "unknown",
             "It has no agent, so its steps are not counted: see `orch profile --inject`.",
         )
-    idle_s = max(job.seconds_since_step or 0, launch.idle_s if launch else 0)
+    serves = launch is not None and launch.run.serves
+    idle_s = max(0 if serves else job.seconds_since_step or 0, launch.idle_s if launch else 0)
     if idle_s >= max(HANG_S, HANG_STEPS * (job.step_ms or 0) / 1000):
         which = "No step" if job.step else "No first step"
         return "no steps", f"{which} for {duration(idle_s)}."
+    if serves and launch and any(one.awaits == "work" for one in launch.running.values()):
+        return "idle", "It is waiting for work."
     return ("stepping", "") if job.step else ("starting", "It has made no step yet.")
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import secrets
 import shutil
 import tempfile
 from importlib.metadata import version
@@ -9,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from orch.errors import OrchError
-from orch_agent.link.protocol import RECORDED_VARIABLE
+from orch_agent.link.protocol import LAUNCH_VARIABLE, RECORDED_VARIABLE
 from orch_workers.host.paths import state_dir
 
 _ENTRY_POINTS = "[torch.backends]\norch_agent = orch_agent:_autoload\n"
@@ -17,7 +18,8 @@ _ENTRY_POINTS = "[torch.backends]\norch_agent = orch_agent:_autoload\n"
 
 def job_environment(job: str) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(_cached_agent()), os.environ.get("PYTHONPATH")]))
-    return os.environ | {"ORCH_JOB": job, RECORDED_VARIABLE: "1", "PYTHONPATH": path}
+    marks = {RECORDED_VARIABLE: "1", LAUNCH_VARIABLE: secrets.token_hex(8)}
+    return os.environ | {"ORCH_JOB": job, "PYTHONPATH": path, **marks}
 
 
 def copy_agent(folder: Path) -> None:

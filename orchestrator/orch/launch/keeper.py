@@ -25,7 +25,7 @@ from orch_storage import layout, watching
 from orch_storage.errors import StoreError
 from orch_storage.store import Store
 from orch_workers.monitor.family import Family
-from orch_workers.monitor.node import Key, Monitor, NodeReport, Orders
+from orch_workers.monitor.node import Key, Monitor, NodeReport, Orders, Placement
 
 _STARTING_TICK_S, _TICK_S, _POLL_S = 0.25, 1, 0.01
 # After the job's end: how long its ranks have to end too, other nodes to store theirs, and a store
@@ -48,7 +48,7 @@ class Keeper:
         """Look for new ranks, and give each its place in a launch, as a controller would."""
         self._monitor.discover()
         report = self._monitor.report(self._orders)
-        places: dict[Key, tuple[str, int]] = {}
+        places: dict[Key, Placement] = {}
         settled: set[str] = set()
         for generation in generations(report.ranks.values()):
             for run in group_runs(one.process for one in generation):
@@ -56,7 +56,9 @@ class Keeper:
                 reports = [report.ranks[key] for key in own.values()]
                 name = next((one.launch for one in reports if one.launch), None)
                 name = name or layout.launch_name(moment(reports[0].started_ns), run.id)
-                places |= {key: (name, rank) for rank, key in own.items()}
+                places |= {
+                    key: Placement(name, rank, run.ranks[rank].part) for rank, key in own.items()
+                }
                 settled |= {name} if all(one.ending for one in reports) else set()
                 self._latest = name
         self._orders = Orders(

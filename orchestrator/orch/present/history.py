@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from rich.console import Console
 
-from orch.present import verdict
+from orch.present import roles, verdict
 from orch.present.terminal import Terminal, print_findings, print_notes
 from orch_analysis.schema.history import HistoryMark, JobHistory, MarkKind
 from orch_analysis.schema.summary import Summary
@@ -49,6 +49,8 @@ def _coverage(history: JobHistory) -> str:
     parts = [f"Job {history.job}", f"run {history.run}"]
     parts += [name_ranks(history.ranks)] if history.ranks else []
     sentences = [", ".join([*parts, counted(history.steps, "step")]) + ".", history.ending]
+    if len(history.roles) > 1:
+        sentences.append(f"Its roles, with their ranks: {roles.listed(history.roles)}.")
     if history.accounting:
         sentences.append(f"A mean step, in ms: {verdict.shares(history.accounting)}.")
     if history.lost_pct is not None:

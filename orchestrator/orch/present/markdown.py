@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from orch.present import verdict
+from orch.present import roles, verdict
 from orch.present.tables import Table, tables
 from orch_analysis.schema.findings import Finding
 from orch_analysis.schema.summary import Summary
@@ -29,6 +29,7 @@ def _blocks(summary: Summary) -> Iterator[str]:
     yield from (_finding(one, summary) for one in summary.opportunities)
     yield _text(verdict.coverage(summary))
     yield from map(_text, [*verdict.checks(summary), verdict.accounting(summary) or ""])
+    yield from (_text(f"{roles.listed([one])}: {roles.described(one)}") for one in summary.roles)
     for stack in verdict.stacks(summary):
         yield f"**{stack.title}**"
         yield "\n".join(f"    {printable(frame)}" for frame in stack.frames)
@@ -43,6 +44,7 @@ def _blocks(summary: Summary) -> Iterator[str]:
 def _finding(finding: Finding, summary: Summary) -> str:
     facts = {
         "Where": finding.location and _code(finding.location),
+        "Role": _text(finding.role or ""),
         "Node": _text(verdict.nodes(finding, summary) or ""),
         "Cost": verdict.cost(finding, summary),
         "Why": " ".join(map(_prose, finding.evidence)),

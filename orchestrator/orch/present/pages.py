@@ -15,7 +15,7 @@ import msgspec
 from markupsafe import Markup
 
 from orch.collector import collector_paused
-from orch.present import memory, tables, verdict
+from orch.present import memory, roles, tables, verdict
 from orch.present.figures import Figures, memory_flames, run_charts, step_map
 from orch_analysis import wording
 from orch_analysis.schema.summary import Summary
@@ -56,6 +56,7 @@ def render_report(
         verdict=verdict,
         tables=tables,
         memory=memory,
+        roles=roles,
         whole=None,
     )
 

@@ -11,7 +11,7 @@ from rich.console import Console, OverflowMethod
 from rich.segment import Segment, SegmentLines
 from rich.text import Text
 
-from orch.present import verdict
+from orch.present import roles, verdict
 from orch.present.tables import Column, Table, brief_tables, make_table, modules, tables
 from orch_analysis.schema.findings import Finding
 from orch_analysis.schema.summary import Summary
@@ -147,6 +147,8 @@ def print_summary(
     if accounting := verdict.accounting(summary):
         terminal.blank()
         terminal.paragraph(accounting)
+    lanes = [f"{roles.listed([one])}: {roles.described(one)}" for one in summary.roles]
+    print_notes(terminal, "Roles, with their ranks", lanes)
     _stacks(terminal, summary, verbose)
     every = tables(summary)
     shown = every if verbose else brief_tables(summary)
@@ -206,6 +208,7 @@ def print_findings(terminal: Terminal, summary: Summary, in_full: int = _MAX_FIN
 def _facts(finding: Finding, summary: Summary, *, is_whole: bool) -> list[tuple[str, str | None]]:
     facts = [
         ("Where", finding.location),
+        ("Role", finding.role),
         ("Node", verdict.nodes(finding, summary)),
         ("Cost", verdict.cost(finding, summary)),
     ]

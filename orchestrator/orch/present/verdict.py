@@ -9,6 +9,7 @@ from orch_analysis.schema.findings import Finding, Share
 from orch_analysis.schema.history import History, HistoryMark
 from orch_analysis.schema.memory import GpuMemory, label
 from orch_analysis.schema.records import STEP_CUT
+from orch_analysis.schema.roles import IDLE
 from orch_analysis.schema.summary import FAILED, Summary
 from orch_analysis.wording import byte_size, counted, duration, ms, number, numbered, some_of
 
@@ -160,10 +161,15 @@ def no_finding(summary: Summary) -> str:
         return summary.warnings[0]
     if summary.warnings and summary.warnings[0].startswith(f"{FAILED} verdict"):
         return "No verdict: the analysis failed."
+    if IDLE in summary.warnings:
+        return f"No verdict: {IDLE[0].lower()}{IDLE[1:]}"
+    if summary.roles and not summary.accounting:
+        return "No role holds the job up, and no line outside the model holds much of its time."
+    followers = {rank for role in summary.roles for rank in role.ranks}
     timed = [rank for rank in summary.ranks if rank.step_ms is not None]
     if not timed:
         return "No finding."
-    if len(timed) < rank_count(summary):
+    if len(followers.union(rank.rank for rank in timed)) < rank_count(summary):
         # Imported here because it loads the whole analysis, which `orch show` seldom needs.
         from orch_analysis.merge import MIN_BLOCKED_SHARE
 

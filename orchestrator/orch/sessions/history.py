@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Self
 
@@ -10,6 +11,7 @@ from msgspec.structs import asdict
 
 from orch.errors import InputError
 from orch.sessions.launches import StoredLaunch, endings_of, nodes_of, ranks_of, stored_launches
+from orch.sessions.roles import roles_of
 from orch.sessions.runs import NoSuchRun, Run, Selection
 from orch_analysis.history.endings import Outcome, outcome
 from orch_analysis.history.goodput import Attempt, goodput_of, startup_of
@@ -18,7 +20,9 @@ from orch_analysis.history.run import RunHistory, moment
 from orch_analysis.reduce.digest import HistoryDigest
 from orch_analysis.reduce.history import reduce_history
 from orch_analysis.schema.compare import Stretch
+from orch_analysis.schema.findings import Finding
 from orch_analysis.schema.history import EarlierRun, JobHistory
+from orch_analysis.schema.roles import Part
 from orch_analysis.schema.watch import KeptRank
 from orch_analysis.verdict.account import Account
 from orch_analysis.verdict.stretch import require_stretch
@@ -47,21 +51,28 @@ class FoundRun:
     world_size: int | None
     histories: Histories
     stored: StoredLaunch | None = None
+    parts: Mapping[int, Part] = field(default_factory=dict)
 
     @classmethod
     def running(cls, run: Run, histories: Histories) -> Self:
         nodes = {rank: process.node for rank, process in run.ranks.items()}
-        return cls(run.names[0], run.scope, run.id, nodes, run.world_size, histories)
+        parts = {rank: process.part for rank, process in run.ranks.items() if process.part}
+        return cls(run.names[0], run.scope, run.id, nodes, run.world_size, histories, None, parts)
+
+    @cached_property
+    def followers(self) -> set[int]:
+        """The ranks of the roles whose steps are not the job's."""
+        return {rank for rank, part in self.parts.items() if not part.leads}
 
     def steps(self) -> RunHistory | None:
         """Return the histories of the ranks that have made steps, if any has."""
-        histories = self.histories.items()
+        histories = ((r, h) for r, h in self.histories.items() if r not in self.followers)
         found = {r: h for r, h in histories if isinstance(h, HistoryDigest) and h.segments}
         return RunHistory(found, self.nodes, self.world_size) if found else None
 
     def past(self) -> Past | None:
         steps = self.steps()
-        return Past(steps) if steps else None
+        return Past(steps, has_roles=bool(self.followers)) if steps else None
 
     def stretch(self, steps: range) -> Stretch:
         return require_stretch(self.steps(), steps, self.world_size)
@@ -103,7 +114,8 @@ def job_history(store: Store, found: FoundRun) -> JobHistory:
         ranks=list(past.run.ranks) if past else [],
         world_size=found.world_size,
         findings=Account(past).findings() if past else [],
-        warnings=_warnings(max(found.world_size or 0, max(found.nodes) + 1), found.histories),
+        warnings=_warnings(max(found.world_size or 0, max(found.nodes) + 1), found),
+        roles=roles_of(found.parts),
     )
     digests = [one for one in found.histories.values() if not isinstance(one, str)]
     history.startup = startup_of([one.startup for one in digests if one.startup])
@@ -117,16 +129,29 @@ def job_history(store: Store, found: FoundRun) -> JobHistory:
     latest = _attempt(digests, past, found.stored, ended)
     others = [one for one in launches if not _is_same(one, found, latest)]
     history.earlier_runs = list(map(_earlier_run, others[:_EARLIER_RUNS]))
-    history.goodput = goodput_of([*_leading_to(latest, others), latest]) if latest else None
+    if latest and not any(part.leads and not part.trains for part in found.parts.values()):
+        history.goodput = goodput_of([*_leading_to(latest, others), latest])
+    _name_roles(history.findings, found)
     return history
+
+
+def _name_roles(findings: list[Finding], found: FoundRun) -> None:
+    others = {found.parts[rank].role for rank in found.followers}
+    for finding in findings if others else ():
+        if finding.ranks and finding.ranks[0] in found.parts:
+            finding.role = found.parts[finding.ranks[0]].role
+        elif finding.cause == "role_wait" and len(others) == 1:
+            finding.role = min(others)
+            finding.title = finding.title.replace("another role", f"the role {finding.role}")
 
 
 def _stored(launch: StoredLaunch) -> FoundRun | None:
     if not (nodes := nodes_of(launch.files)):
         return None
     histories = {rank: _reduced(one) for rank, one in ranks_of(launch.files).items()}
+    parts = {rank: one.part for rank, one in ranks_of(launch.files).items() if one.part}
     run, last = launch.name.rpartition("-")[2], launch.files[-1]
-    return FoundRun(last.job, last.scope, run, nodes, last.world_size, histories, launch)
+    return FoundRun(last.job, last.scope, run, nodes, last.world_size, histories, launch, parts)
 
 
 def _add_ending(history: JobHistory, launch: StoredLaunch) -> Outcome | None:
@@ -213,10 +238,10 @@ def _steps(ranks: Iterable[KeptRank]) -> int:
     return max(map(steps, ranks), default=0)
 
 
-def _warnings(rank_count: int, histories: Histories) -> list[str]:
+def _warnings(rank_count: int, found: FoundRun) -> list[str]:
     reasons: dict[str, list[int]] = defaultdict(list)
-    for rank in range(rank_count):
-        history = histories.get(rank, "it is on no node that answered")
+    for rank in (one for one in range(rank_count) if one not in found.followers):
+        history = found.histories.get(rank, "it is on no node that answered")
         if isinstance(history, str):
             reasons[f"No history, because {history}."].append(rank)
         elif not history.segments:

@@ -38,7 +38,8 @@ def generations(reports: Iterable[RankReport]) -> list[list[RankReport]]:
             members, over_ns = [], float("inf")
             found.append(members)
         members.append(report)
-        if ending := report.ending:
+        # A job may end and replace its helpers as it goes.
+        if (ending := report.ending) and not ending.is_helper:
             last_seen_ns = ending.pulse.time_ns if ending.pulse else report.started_ns
             over_ns = min(over_ns, ending.time_ns if ending.was_seen else last_seen_ns)
         latest[run_key(report.process)] = members, over_ns

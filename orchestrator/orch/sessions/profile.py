@@ -52,6 +52,10 @@ class ProfileRun(WatchingRun):
     def nodes(self) -> list[str]:
         return [node for node in self._prepared_nodes if node not in self._lost_nodes]
 
+    @property
+    def _has_roles(self) -> bool:
+        return len(self._selection.run.roles) > 1
+
     def _record(self) -> None:
         self._wait_for_start()
         if self.spec.inject:
@@ -90,7 +94,9 @@ class ProfileRun(WatchingRun):
             asked_s = self._clock.monotonic_s()
             started = _by_rank(self._call(Worker.start_samplers))
             if not stepping:
-                timed_s = self.spec.duration_s or window.DEFAULT_DURATION_S
+                has_parts = any(one.part for one in self._selection.ranks.values())
+                usual_s = window.ROLES_DURATION_S if has_parts else window.DEFAULT_DURATION_S
+                timed_s = self.spec.duration_s or usual_s
                 self._call(Worker.open, timed_s)
                 return timed_s
             fresh = {rank: a for rank, a in started.items() if rank in stepping and a.step_s}
@@ -142,6 +148,7 @@ class ProfileRun(WatchingRun):
 
     def _stepping_agents(self, agents: Agents) -> Agents:
         """Return the ranks to arm, after a short wait for those that are not making steps."""
+        agents = self._of_leaders(agents)
         if not self.spec.in_process_samplers and (
             self.spec.duration_s or self.spec.names_processes
         ):
@@ -150,17 +157,28 @@ class ProfileRun(WatchingRun):
         began_s = self._clock.monotonic_s()
         while True:
             waited_s = self._clock.monotonic_s() - began_s
-            stepping = {rank: agent for rank, agent in agents.items() if window.is_stepping(agent)}
-            settled = all(r in stepping or window.has_stopped(a) for r, a in agents.items())
+            stepping = {
+                rank: agent
+                for rank, agent in agents.items()
+                if window.is_stepping(agent, has_roles=self._has_roles)
+            }
+            is_idle = self._selection.run.serves
+            settled = all(
+                r in stepping or (window.has_stopped(a) and not is_idle) for r, a in agents.items()
+            )
             if settled or waited_s > window.patience_s(agents.values()):
                 break
             self._enter("running", "waiting for the job to make steps")
             self._sleep(_POLL_S)
             count_forwards = waited_s > _WAIT_BEFORE_COUNTING_FORWARDS_S
-            agents = _by_rank(self._call(Worker.agents, count_forwards))
+            agents = self._of_leaders(_by_rank(self._call(Worker.agents, count_forwards)))
         self._enter("running")
         self._warn_of_no_steps(is_stalled=bool(agents) and not stepping)
         return stepping
+
+    def _of_leaders(self, agents: Agents) -> Agents:
+        leaders = self._selection.run.leaders
+        return {rank: agent for rank, agent in agents.items() if rank in leaders}
 
     def _warn_of_no_steps(self, *, is_stalled: bool) -> None:
         processes = self._selection.ranks.values()
@@ -174,7 +192,7 @@ class ProfileRun(WatchingRun):
                 "The job has no agent, so this covers a time window and has no torch trace. For "
                 f"steps and traces, {'add --inject, or ' * may_inject}{start}."
             )
-        elif is_stalled:
+        elif is_stalled and not self._selection.run.serves:
             self.manifest.warnings.append(self._no_steps_warning)
 
     def _check_for_hang(self) -> None:
@@ -191,7 +209,9 @@ class ProfileRun(WatchingRun):
 
     def _arm(self, agents: Agents, margin_s: float) -> float | None:
         """Open a window of steps, and return its deadline. None if a rank got there first."""
-        steps, renumbered = window.plan_window(self.spec, agents, margin_s)
+        steps, renumbered = window.plan_window(
+            self.spec, agents, margin_s, has_roles=self._has_roles
+        )
         if not all(self._call(Worker.arm, steps).values()):
             return None
         armed = format_ranks(steps.offsets)

@@ -4,8 +4,12 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
 
 from orch.errors import InputError
+from orch.sessions.roles import leading_group, parts_of, roles_of
+from orch_analysis.schema.roles import JobRole
 from orch_analysis.schema.service import Job
 from orch_analysis.wording import format_ranks, name_ranks
 from orch_workers.discovery import RankProcess
@@ -30,11 +34,22 @@ class Run:
     ranks: dict[int, RankProcess]
     world_size: int | None
     warnings: list[str] = field(default_factory=list)
+    roles: list[JobRole] = field(default_factory=list)
+
+    @cached_property
+    def leaders(self) -> dict[int, RankProcess]:
+        """Return the ranks of the role whose steps are the job's."""
+        return {rank: one for rank, one in self.ranks.items() if not one.part or one.part.leads}
+
+    @property
+    def serves(self) -> bool:
+        """Return whether it updates no weights, and so may have no work to do."""
+        return any(one.part and not one.part.trains for one in self.leaders.values())
 
     @property
     def lead(self) -> RankProcess | None:
         """Return the first rank whose agent answers. Its step times stand for the run's."""
-        return next((process for process in self.ranks.values() if process.agent), None)
+        return next((process for process in self.leaders.values() if process.agent), None)
 
     @property
     def mismatch(self) -> str | None:
@@ -48,7 +63,7 @@ class Run:
         )
 
     def describe(self, lost_pct: float | None = None) -> Job:
-        agents = [process.agent for process in self.ranks.values() if process.agent]
+        agents = [process.agent for process in self.leaders.values() if process.agent]
         ahead = max((a for a in agents if a.boundaries), key=lambda a: a.step, default=None)
         return Job(
             name=self.names[0],
@@ -64,6 +79,7 @@ class Run:
             seconds_since_step=round(ahead.since_step_s or 0, 3) if ahead else None,
             lost_pct=lost_pct,
             pods=list(dict.fromkeys(process.pod for process in self.ranks.values() if process.pod)),
+            roles=self.roles,
         )
 
 
@@ -87,7 +103,9 @@ def by_node(ranks: dict[int, RankProcess]) -> dict[str, dict[int, RankProcess]]:
 
 def run_key(process: RankProcess) -> tuple[object, ...]:
     """Return what a run's processes have in common, and also share with its restarts."""
-    return process.scope, process.names[0], process.rendezvous
+    # The actors of one Ray job may each be named after their class.
+    name = "" if process.rendezvous.startswith("ray ") else process.names[0]
+    return process.scope, name, process.rendezvous
 
 
 def group_runs(processes: Iterable[RankProcess]) -> list[Run]:
@@ -138,7 +156,9 @@ def _split(
     key: tuple[object, ...], members: list[RankProcess]
 ) -> list[tuple[tuple[object, ...], list[RankProcess]]]:
     """Split a group by launcher if a rank appears twice in it, which means two similar runs."""
-    counts = Counter(process.rank for process in members if process.rank is not None)
+    counts = Counter(
+        (process.group, process.rank) for process in members if process.rank is not None
+    )
     if max(counts.values(), default=1) == 1:
         return [(key, members)]
     by_launcher: dict[str, list[RankProcess]] = defaultdict(list)
@@ -150,18 +170,31 @@ def _split(
 
 
 def _run(key: tuple[object, ...], members: list[RankProcess]) -> Run:
-    ranks = {process.rank: process for process in members if process.rank is not None}
-    unplaced = sorted((p for p in members if p.rank is None), key=lambda p: (p.node, p.pid))
-    free = (number for number in range(len(members)) if number not in ranks)
-    numbered = dict(zip(free, unplaced, strict=False))
-    sizes = [process.world_size for process in members if process.world_size]
+    """Number a run's processes. Those outside its leading group get labels after its ranks."""
+    group = leading_group(members)
+    ranks = {one.rank: one for one in members if one.rank is not None and one.group == group}
+    size = max((one.world_size or 0 for one in ranks.values() or members), default=0)
+    rest = [one for one in members if one.rank is None or one.group != group]
+    rest.sort(
+        key=lambda one: (
+            one.does not in ("updates", "may_update"),
+            one.node,
+            one.start_ticks,
+            one.pid,
+        )
+    )
+    is_apart = bool(ranks) and any(one.group != group or one.does for one in rest)
+    free = (number for number in count(size * is_apart) if number not in ranks)
+    numbered = dict(zip(free, rest, strict=False))
+    ordered = dict(sorted((ranks | numbered).items()))
     run = Run(
         id=hashlib.sha256(repr(key).encode()).hexdigest()[:8],
         scope=members[0].scope,
-        names=members[0].names,
-        ranks=dict(sorted((ranks | numbered).items())),
-        world_size=max(sizes, default=None),
+        names=list(dict.fromkeys(name for one in ordered.values() for name in one.names)),
+        ranks=ordered,
+        world_size=size or None,
     )
+    _add_roles(run)
     run.warnings += filter(None, [run.mismatch])
     if numbered and len(members) > 1:
         legend = _some([f"{n} is pid {p.pid} on {p.node}" for n, p in numbered.items()])
@@ -169,6 +202,16 @@ def _run(key: tuple[object, ...], members: list[RankProcess]) -> Run:
             f"These processes show no rank, so their numbers here are only labels: {legend}."
         )
     return run
+
+
+def _add_roles(run: Run) -> None:
+    if not any(one.role or one.does not in (None, "other") for one in run.ranks.values()):
+        return
+    parts = parts_of(run.ranks)
+    run.roles = roles_of(parts)
+    is_plain = all(part.trains and part.leads for part in parts.values())
+    for rank, process in run.ranks.items():
+        process.part = None if is_plain else parts[rank]
 
 
 def _find(spec: SessionSpec, processes: list[RankProcess]) -> Run:

@@ -15,6 +15,8 @@ PATIENCE_S = 10
 DEFAULT_DURATION_S = 3
 _FEWEST_STEPS, _MOST_STEPS = 5, 100
 _LONGEST_DEFAULT_S = 60
+# Roles are judged by samples alone. Two whole cycles fit in this many, wherever they begin.
+ROLES_DURATION_S, _CYCLES = 6, 3
 # A GPU's steps are regular, so few are traced: five, or three if those hold over this many events.
 # Stopping that many pauses a rank for about 0.3 s.
 _FEWEST_GPU_STEPS, _MOST_GPU_STEPS, _GPU_EVENTS = 3, 5, 27_000
@@ -23,11 +25,11 @@ _EVENTS_PER_ALLOCATION = 8
 _LONGEST_STALL_S = 30
 
 
-def is_stepping(agent: AgentStatus) -> bool:
+def is_stepping(agent: AgentStatus, *, has_roles: bool = False) -> bool:
     step_s, since_s = agent.step_s, agent.since_step_s
     if step_s is None or since_s is None or agent.winding_down:
         return False
-    return since_s < max(1, 3 * step_s)
+    return since_s < max(1, 3 * step_s, agent.cycle_s if has_roles and agent.cycle_s else 0)
 
 
 def patience_s(agents: Iterable[AgentStatus]) -> float:
@@ -40,7 +42,11 @@ def has_stopped(agent: AgentStatus) -> bool:
 
 
 def plan_window(
-    spec: SessionSpec, agents: Mapping[int, AgentStatus], margin_s: float
+    spec: SessionSpec,
+    agents: Mapping[int, AgentStatus],
+    margin_s: float,
+    *,
+    has_roles: bool = False,
 ) -> tuple[StepWindow, list[int]]:
     """Return a window at least `margin_s` ahead of every rank, and the ranks it renumbers."""
     step_s = {rank: agent.step_s or 0 for rank, agent in agents.items()}
@@ -57,7 +63,9 @@ def plan_window(
     is_traced = bool(spec.in_process_samplers)
     is_brief = is_default and is_traced and any(agent.on_gpu for agent in agents.values())
     # A brief trace is too short to sample, so the steps before it are, at the job's own speed.
-    margin_s += DEFAULT_DURATION_S * is_brief
+    margin_s += (
+        _cycles_s(agents.values()) if has_roles and is_default else DEFAULT_DURATION_S * is_brief
+    )
     trial = max(at[rank] + _steps_beyond(agents[rank], margin_s) for rank in agents)
     first_step = trial + 1 + spec.warmup_steps if spec.start_step is None else spec.start_step
     usual_s, steps = median(step_s.values()), spec.steps
@@ -85,6 +93,12 @@ def _steps_beyond(agent: AgentStatus, margin_s: float) -> int:
     # A host that runs ahead makes its steps in bursts.
     burst = agent.step - agent.finished_step
     return burst + math.ceil((min(agent.since_step_s or 0, step_s) + margin_s) / step_s)
+
+
+def _cycles_s(agents: Iterable[AgentStatus]) -> float:
+    """Return how long to sample a job with several roles, so as to see whole cycles of it."""
+    cycle_s = max(agent.cycle_s or 0 for agent in agents)
+    return min(max(_CYCLES * cycle_s, ROLES_DURATION_S), _LONGEST_DEFAULT_S)
 
 
 def _host_steps(step_s: float) -> int:

@@ -105,14 +105,18 @@ class Detector:
             return None if self.is_over else self._judge_end
         hangs = [incident for incident in is_open if incident.kind == "hang"]
         for hang in hangs:
-            if launch.running and launch.step > hang.seen_step and not self._is_overdue(launch):
+            has_moved = launch.step > hang.seen_step or launch.run.serves
+            if launch.running and has_moved and not self._is_overdue(launch):
                 self._incidents.close(hang)
         if self._is_overdue(launch):
             # While ranks are failing, the wait is for the crash.
             is_failing = any(
-                how_ended(one) not in ("finished", "left") for one in launch.endings.values()
+                how_ended(one) not in ("finished", "left")
+                for one in launch.endings.values()
+                if not one.is_helper
             )
             return None if hangs or is_failing else self._look_for_hang
+        self._patience = 0, 0.0
         latest_s = min(
             (_WHILE_OPEN_S.get(one.kind, _LATEST_S) for one in is_open), default=_LATEST_S
         )
@@ -184,7 +188,11 @@ class Detector:
         idle_s = launch.idle_s
         if idle_s < alarms.HANG_S:
             return False
-        if launch.step < limits.WARM_UP_STEPS and idle_s < alarms.FIRST_TIME_S:
+        if (
+            launch.step < limits.WARM_UP_STEPS
+            and not launch.run.serves
+            and idle_s < alarms.FIRST_TIME_S
+        ):
             still_s = min(report.still_s for report in launch.running.values())
             if idle_s < _START_S or still_s < alarms.HANG_S:
                 return False
@@ -216,7 +224,7 @@ class Detector:
         hows = {how_ended(ending) for ending in endings.values()}
         if launch.has_ended:
             return True
-        if hows <= {"finished", "left"}:
+        if hows <= {"finished", "left"} or all(one.is_helper for one in endings.values()):
             return False
         self._ending_since_s = self._ending_since_s or now_s
         grace_s = _CRASH_GRACE_S if "failed" in hows else STOP_GRACE_S

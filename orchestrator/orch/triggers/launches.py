@@ -13,7 +13,7 @@ from orch_analysis.history.run import moment
 from orch_analysis.schema.records import finished, step_spans
 from orch_analysis.schema.watch import Ending, Pulse
 from orch_storage import layout
-from orch_workers.monitor.node import Key, Orders, RankReport
+from orch_workers.monitor.node import Key, Orders, Placement, RankReport
 from orch_workers.worker import Worker
 
 _REPORT_TIMEOUT_S = 5
@@ -56,7 +56,7 @@ class Launch:
     @property
     def pulses(self) -> dict[int, Pulse]:
         """Return the pulses of the running ranks that have made steps."""
-        running = self.running.items()
+        running = ((r, one) for r, one in self.running.items() if r in self.run.leaders)
         return {rank: one.pulse for rank, one in running if one.pulse and one.pulse.boundaries}
 
     @property
@@ -73,7 +73,13 @@ class Launch:
     def idle_s(self) -> float:
         """Return the longest that a rank has made no step, leaving out any that never makes one."""
         running = self.running
-        return max((running[rank].idle_s for rank in self.pulses or running), default=0)
+        if self.run.serves:
+            # While one waits for a request, its peers wait for that one.
+            is_idle = any(one.awaits == "work" for one in running.values())
+            due = (one for one in running.values() if not (is_idle and one.awaits == "peers"))
+            return max((one.idle_s for one in due), default=0)
+        leaders = self.pulses or running.keys() & self.run.leaders
+        return max((running[rank].idle_s for rank in leaders), default=0)
 
     def lag_s(self) -> float | None:
         """Return how long after the first rank the last one ends a step."""
@@ -102,7 +108,7 @@ class Launches:
         """The nodes that cannot store their histories."""
         self._controller, self._clock = controller, controller.clock
         self._reports: dict[str, dict[Key, RankReport]] = {}
-        self._places: dict[str, dict[Key, tuple[str, int]]] = {}
+        self._places: dict[str, dict[Key, Placement]] = {}
         self._heard_s: dict[str, float] = {}
         self._unnamed_since_s: dict[str, float] = {}
 
@@ -153,6 +159,8 @@ class Launches:
                 name = name or layout.launch_name(moment(own[min(own)].started_ns), run.id)
                 for rank, process in run.ranks.items():
                     own[rank].launch = name
-                    self._places[process.node][process.pid, process.start_ticks] = name, rank
+                    self._places[process.node][process.pid, process.start_ticks] = Placement(
+                        name, rank, process.part
+                    )
                 yield Launch(name, run, own, {r for r, p in run.ranks.items() if p.node in silent})
         self._unnamed_since_s = unnamed

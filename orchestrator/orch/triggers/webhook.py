@@ -74,6 +74,7 @@ def text_of(incident: Incident, link: str) -> str:
     )
     lines = [
         f"{incident.job}: {incident.kind.replace('_', ' ')}. {finding.title}",
+        finding.role and f"Role: {finding.role}",
         finding.location and f"Where: {finding.location}",
         *finding.evidence[:_EVIDENCE_LINES],
         saving,

@@ -1,6 +1,7 @@
 """One node's part of one session, from locking its ranks to uploading their files."""
 
 import contextlib
+import itertools
 import logging
 import socket
 import threading
@@ -28,7 +29,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _RANKS_AT_ONCE = 16
-_TICK_S = 0.01
+_TICK_S, _LOOK_TICKS = 0.01, 3
 _HOUSEKEEPING_EVERY_S = 2
 # If the controller says nothing for this long before the window opens, it is gone.
 _CONTROLLER_TIMEOUT_S = 60
@@ -172,7 +173,12 @@ class NodeSession:
 
     def _wait_until_closed(self, armed: list[RankCapture], reducers: Reducers) -> None:
         tidied_s, is_quiet = time.monotonic(), False
+        looks = itertools.cycle(
+            [*self._captures.values(), *[None] * (_LOOK_TICKS - len(self._captures))]
+        )
         while not self._cancelled.wait(_TICK_S):
+            if capture := next(looks):
+                capture.look()
             # Loading their code may disturb the steps that are discarded, but not the others.
             if not is_quiet and (not armed or any(c.has_begun for c in armed)):
                 reducers.suspend()

@@ -6,16 +6,19 @@ import gzip
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import msgspec
 
 from orch_agent.link.protocol import CapturePlan
 from orch_analysis.schema.history import RANK_HISTORY
+from orch_analysis.stacks.waits import is_read
 from orch_analysis.wording import counted
 from orch_storage.files import write_whole
 from orch_storage.manifest import SamplerResult
 from orch_workers.agent_link import AgentError, AgentLink, AgentStatus, CaptureProgress
 from orch_workers.capture.task import BusyError, StepWindow
+from orch_workers.host import proc
 from orch_workers.samplers import agent_files
 from orch_workers.samplers.base import OK, SamplerKind, Target, failed, partial, skipped
 from orch_workers.spec import SessionSpec
@@ -29,6 +32,7 @@ _EXIT_GRACE_S = 2
 _STEPS_AFTER = 4
 _LONGEST_WAIT_AFTER_S = 5
 _ENOUGH_STEPS = 3
+_STATES, _MAX_LOOKS = (("asleep", "nanosleep"), ("locked", "futex")), 5000
 
 
 class RankCapture:
@@ -71,7 +75,8 @@ class RankCapture:
 
     def status(self, *, count_forwards: bool = False) -> AgentStatus | None:
         with self._noting_failure():
-            if self._link and count_forwards and self._profilers:
+            part = self._target.process.part
+            if self._link and count_forwards and self._profilers and (not part or part.leads):
                 self._link.count_forwards()
             return self._link.status() if self._link else None
         return None
@@ -115,6 +120,14 @@ class RankCapture:
             while link.status().finished_step < goal and time.monotonic() < deadline_s:
                 time.sleep(min(max(status.step_s / 4, 0.01), _POLL_S))
             self._target.record.agent = link.record()
+
+    def look(self) -> None:
+        """Note what the kernel has a role's main thread doing. A stack cannot show a bare wait."""
+        record, states = self._target.record, self._target.record.thread_states
+        if record.part and sum(map(len, states.values())) < _MAX_LOOKS:
+            where = proc.kernel_wait(Path(f"/proc/{record.pid}")) or ""
+            state = next((name for name, word in _STATES if word in where), "running")
+            states.setdefault("reading" if is_read(where) else state, []).append(time.time_ns())
 
     def keep_alive(self) -> None:
         """Speak to an agent that is not capturing, since it drops a link that stays silent."""
@@ -168,6 +181,8 @@ class RankCapture:
         agent, process = self._target.record.agent, self._target.process
         if process.agent_mismatch:
             return skipped(process.agent_mismatch)
+        if process.part and not self.is_armed and not (process.part.leads and process.part.trains):
+            return skipped("its role is only sampled" if not process.part.leads else NO_STEPS)
         if not process.has_agent:
             return failed("the agent was not injected") if self._spec.inject else skipped(NO_AGENT)
         if kind.needs_torch and agent and agent.torch_version is None:

@@ -63,6 +63,7 @@ def add_ranks(site: Site, ranks: dict[int, RankProcess]) -> None:
             start_ns=0,
             end_ns=0,
             max_pause_s=site.options.max_pause_s,
+            part=process.part,
         )
         site.targets[rank] = Target(process, site.folder.parent / layout.rank_folder(rank), record)
         site.targets[rank].folder.mkdir(exist_ok=True)

@@ -101,7 +101,7 @@ def main_stack(pid: int) -> Stack:
 def _snapshot(rank: int, process: RankProcess) -> RankSnapshot:
     pid = process.pid
     snapshot = RankSnapshot(rank=rank, node=process.node, pid=pid, time_ns=time.time_ns())
-    snapshot.monotonic_ns = time.monotonic_ns()
+    snapshot.monotonic_ns, snapshot.part = time.monotonic_ns(), process.part
     if not process.is_running():
         snapshot.state = "dead"
         return snapshot
@@ -242,6 +242,6 @@ def _thread_snapshot(
             with contextlib.suppress(OSError, KeyError, ValueError):
                 snapshot.wakeups = int(proc.read_status(folder)["voluntary_ctxt_switches"][0])
                 snapshot.cpu_ns = int((folder / "schedstat").read_text().partition(" ")[0])
-                snapshot.kernel_wait = (folder / "wchan").read_text()
+                snapshot.kernel_wait = proc.kernel_wait(folder)
             break
     return snapshot

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Self
 
 import psutil
 
+from orch_analysis.schema.roles import Does
 from orch_workers.agent_link import AgentError, AgentLink, AgentStatus, OtherRelease, socket_path
 from orch_workers.host import proc
 from orch_workers.host.own import OWN_PROCESS_VARIABLE, SUPERVISOR
@@ -24,6 +26,7 @@ _RANK_VARIABLES = (
 )
 _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "orch", SUPERVISOR}
 _GROUP_THREAD = re.compile(r"pt_gloo|gloo_tcp|pt_nccl")
+_TITLE = re.compile(r"(?:ray|VLLM|sglang)::[\w.]+")
 _AGENT_TIMEOUT_S = 2
 _MAX_NAME = 256
 _GENERATED_RUN_ID = re.compile(r"none|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -42,6 +45,8 @@ class Process:
     has_agent: bool
     agent: AgentStatus | None = None
     agent_mismatch: str | None = None
+    server: "Process | None" = None
+    """For a server whose workers retitle themselves, and for those workers: that server."""
 
     @classmethod
     def read(cls, process: psutil.Process) -> Self:
@@ -105,8 +110,35 @@ class Process:
         return script.startswith("ray::") or "-packages/ray/" in script
 
     @property
+    def title(self) -> str | None:
+        """Return the title that Ray, vLLM or SGLang has given it, as `VLLM::Worker_TP0`."""
+        found = _TITLE.match(self.command[0]) if self.command else None
+        return found[0] if found else None
+
+    @property
+    def is_engine(self) -> bool:
+        return self.title is not None and not self.is_part_of_ray
+
+    @property
+    def ray_job(self) -> str | None:
+        return self.agent.ray_job if self.agent else None
+
+    @property
+    def does(self) -> Does | None:
+        return self.agent.does if self.agent else None
+
+    @property
+    def runs_own_script(self) -> bool:
+        script = self.script or ""
+        return script.endswith(".py") and "-packages/" not in script
+
+    @property
+    def age_s(self) -> float:
+        return (time.time_ns() - proc.started_ns(self.start_ticks)) / 1e9
+
+    @property
     def could_train(self) -> bool:
-        return self.has_agent or self.place[0] is not None or self.has_torch
+        return self.has_agent or self.place[0] is not None or self.has_torch or bool(self.server)
 
     @property
     def is_training(self) -> bool:

@@ -10,8 +10,10 @@ from pathlib import Path
 import psutil
 from msgspec import Struct
 
+from orch_analysis.schema.roles import Does, Part
 from orch_workers.agent_link import AgentStatus, socket_path
 from orch_workers.discovery.process import Process, family_pids, is_python
+from orch_workers.discovery.roles import families, given_role, inherit_from_servers, task_of
 from orch_workers.discovery.scope import is_allowed, may_profile, pod_of
 from orch_workers.host import proc
 from orch_workers.host.own import OWN_PROCESS_VARIABLE, SUPERVISOR
@@ -44,6 +46,15 @@ class RankProcess(Struct, kw_only=True):
     """None, despite `has_agent`, if the agent is silent."""
     agent_mismatch: str | None = None
     """Why an agent from another release is left alone. `has_agent` is then False."""
+    group: str | None = None
+    """The rendezvous of its own process group, which can be one of several in its run."""
+    role: str | None = None
+    task: str | None = None
+    """The role that it was given, and the function that it runs."""
+    does: Does | None = None
+    step: int = 0
+    part: Part | None = None
+    """Set by whoever knows its whole run, unless all of that run's processes only train."""
 
     def is_running(self) -> bool:
         return proc.is_running(self.pid, self.start_ticks)
@@ -53,13 +64,35 @@ def find_ranks(node: str, below: int | None = None) -> list[RankProcess]:
     """Return every rank on the node, or only among the process `below` and its descendants."""
     pids = psutil.pids() if below is None else family_pids(below)
     pythons = {process.pid: process for process in _read(pids, is_python)}
+    inherit_from_servers(pythons)
     not_helpers = (p for p in pythons.values() if not p.is_helper)
     candidates = {p.pid: p for p in not_helpers if "ORCH_JOB" in p.environment or p.could_train}
     with ThreadPoolExecutor(_AGENTS_ASKED_AT_ONCE) as pool:
         list(pool.map(Process.ask_agent, (p for p in candidates.values() if p.has_agent)))
     ranks = _without_bystanders(_without_relatives(candidates))
     _place_lightning_ranks(ranks)
-    return _describe(ranks, pythons, node)
+    joined = {
+        member.pid: (rendezvous, member)
+        for rendezvous, members in families(list(candidates.values()), ranks, node)
+        for member in members
+    }
+    own = {process.pid for process in ranks}
+    extras = [member for pid, (_, member) in joined.items() if pid not in own]
+    found = _describe(ranks + extras, pythons, node)
+    for one in (one for one in found if one.pid in joined):
+        one.rendezvous, process = joined[one.pid]
+        # Any rank in its variables is its parent's.
+        if one.pid not in own and not _has_own_group(process, candidates):
+            one.rank = one.world_size = None
+    return found
+
+
+def _has_own_group(process: Process, candidates: dict[int, Process]) -> bool:
+    return process.is_in_group and all(
+        _identity(one) != _identity(process)
+        for one in _ancestors(process, candidates)
+        if one.is_in_group
+    )
 
 
 def agent_pids() -> set[int]:
@@ -104,6 +137,7 @@ def find_processes(node: str, pids: list[int], pattern: str | None) -> list[Rank
     found = _describe(chosen, {}, node)
     for process in found:
         process.rendezvous, process.restart, process.rank, process.world_size = "", 0, None, None
+        process.role = None
     return found
 
 
@@ -156,10 +190,8 @@ def _is_another_job(ancestor: Process, child: Process) -> bool:
     job = child.environment.get("ORCH_JOB")
     if job or ancestor.environment.get("ORCH_JOB"):
         return bool(job) and job != ancestor.environment.get("ORCH_JOB")
-    script = child.script or ""
-    is_users_script = script.endswith(".py") and "-packages/" not in script
     is_idle = not ancestor.is_training and ancestor.place[0] is None
-    return is_idle and is_users_script and child.has_torch and script != ancestor.script
+    return is_idle and child.runs_own_script and child.has_torch and child.script != ancestor.script
 
 
 def _without_bystanders(processes: list[Process]) -> list[Process]:
@@ -201,7 +233,7 @@ def _describe(ranks: list[Process], pythons: dict[int, Process], node: str) -> l
     described = []
     for process in ranks:
         # multiprocessing starts a child with `python -c`.
-        script = process.script or pythons.get(process.parent, process).script
+        script = (process.server or process).script or pythons.get(process.parent, process).script
         rank, world_size = process.place
         with contextlib.suppress(OSError, psutil.Error):
             if is_allowed(pod := pod_of(process.pid)):
@@ -225,6 +257,11 @@ def _describe(ranks: list[Process], pythons: dict[int, Process], node: str) -> l
                         has_agent=process.has_agent and not process.agent_mismatch,
                         agent_mismatch=process.agent_mismatch,
                         agent=process.agent,
+                        group=process.rendezvous(node),
+                        role=given_role(process),
+                        task=task_of(process),
+                        does=process.does,
+                        step=process.agent.step if process.agent else 0,
                     )
                 )
     return described

@@ -89,6 +89,13 @@ def thread_folders(pid: int) -> dict[int, Path]:
     return found
 
 
+def kernel_wait(folder: Path) -> str | None:
+    """Return the kernel function in which a thread sleeps, `0` if it runs, or None if unknown."""
+    with contextlib.suppress(OSError):
+        return (folder / "wchan").read_text()
+    return None
+
+
 def is_running(pid: int, start_ticks: int) -> bool:
     """Return whether the process that started at that time still runs under this pid."""
     try:

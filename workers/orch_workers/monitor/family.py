@@ -14,7 +14,7 @@ from orch_workers.monitor.startup import StartupSamples
 
 # Processes are looked for often while a launch starts, and otherwise when a new agent listens.
 _STARTING_S, _IN_ANY_CASE_S = 60, 30
-_EARLY_SAMPLE_S = 0.5
+_EARLY_SAMPLE_S, _LATE_HELPERS_S = 0.5, 6
 
 
 class Family:
@@ -42,6 +42,10 @@ class Family:
         if not has_news and now_s < self._search_at_s:
             return None
         ranks = discovery.find_ranks(self._node, below=self._root)
+        if any(rank.step > 1 for rank in ranks) and all(
+            rank.does != "may_update" for rank in ranks
+        ):
+            self._starting_until_s = min(self._starting_until_s, now_s + _LATE_HELPERS_S)
         if ranks and all(rank.has_agent and rank.rank is not None for rank in ranks):
             expected = max(int(rank.world_size or 1) for rank in ranks)
             if len(ranks) == expected or all(rank.agent and rank.agent.step for rank in ranks):

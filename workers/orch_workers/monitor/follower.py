@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 from msgspec.structs import replace
@@ -14,7 +15,10 @@ from orch_analysis.schema import records
 from orch_analysis.schema.hang import RankSnapshot
 from orch_analysis.schema.history import RankHistory
 from orch_analysis.schema.records import HardwareError
+from orch_analysis.schema.stacks import Stack
 from orch_analysis.schema.watch import Ending, Pulse
+from orch_analysis.stacks.code import is_in_module_call
+from orch_analysis.stacks.waits import Awaited, awaited, is_read
 from orch_workers.agent_link import AgentError, AgentLink, SharedStep
 from orch_workers.discovery import RankProcess
 from orch_workers.host import proc
@@ -31,6 +35,7 @@ _SILENCE_S = 3600
 # Python may take this long from its exit handlers to its end, and is then left to it.
 _SHUTDOWN_S = 30
 _POLL_S = 0.005
+_MAX_IDLE_LINES = 64
 
 
 class Follower:
@@ -63,6 +68,10 @@ class Follower:
             self._parent = parent, proc.read_stat(parent).start_ticks
         self._handle, self._step = proc.Handle(process.pid), SharedStep(process.pid)
         self._stepped_s = self._moved_s = time.monotonic()
+        self.awaits: Awaited | None = None
+        """What it was last seen to wait for, if it trains nothing."""
+        self._idle_lines: set[Stack] = set()
+        self._idled_s = 0.0
         self._early_host_bytes: tuple[int, int] | None = None
         self._oom_kills = proc.oom_kills()
         self._is_dropped = False
@@ -71,8 +80,13 @@ class Follower:
 
     @property
     def idle_s(self) -> float:
-        """Return for how long it has made no step."""
-        return time.monotonic() - self._stepped_s
+        """Return for how long it has made no step while work was due."""
+        pulse = self.pulse
+        if pulse is None or pulse.step or pulse.does not in ("infers", "other"):
+            return time.monotonic() - self._stepped_s
+        # With no steps to count, only standing still shows a stall, and only in a known loop.
+        has_work = self._idle_lines or pulse.world_size or is_in_module_call(stack_of(pulse.frames))
+        return self.still_s if has_work and self.awaits != "work" else 0
 
     @property
     def still_s(self) -> float:
@@ -154,11 +168,35 @@ class Follower:
             )
         if before and [f[:2] for f in before.frames] != [f[:2] for f in pulse.frames]:
             self._moved_s = now_s
+        if pulse.does in ("infers", "other") and not pulse.is_exiting:
+            self._note_wait(before, pulse)
         if before and before.step != pulse.step:
             self.looks, self.dumps = [], []
         if pulse.step > 1 and pulse.host_bytes and not self._early_host_bytes:
             self._early_host_bytes = pulse.step, pulse.host_bytes
         self.pulse, self._oom_kills = pulse, proc.oom_kills()
+
+    def _note_wait(self, before: Pulse | None, pulse: Pulse) -> None:
+        """Restart the clock of a process that waits for work.
+
+        A wait for an event may be a deadlock instead, unless that wait has ended before.
+        """
+        stack, earlier = stack_of(pulse.frames), stack_of(before.frames) if before else ()
+        if (
+            self.awaits in ("work", "signal")
+            and stack != earlier
+            and len(self._idle_lines) < _MAX_IDLE_LINES
+        ):
+            self._idle_lines.add(earlier)
+        # This is of the main thread, and the stack may be another's.
+        where = proc.kernel_wait(Path(f"/proc/{self.process.pid}"))
+        is_main = bool(stack) and stack[0].function != "_bootstrap"
+        wait = awaited(stack, is_reading=is_main and is_read(where))
+        is_usual = wait == "signal" and (stack in self._idle_lines or not self._idle_lines)
+        self.awaits = "work" if is_usual else wait
+        if self.awaits == "work":
+            self._idled_s = time.monotonic()
+        self._stepped_s = max(self._stepped_s, self._idled_s)
 
     def _wait_for_end(self, timeout_s: float) -> None:
         """Note the process's end. On most kernels its status is gone once its parent has it."""

@@ -13,13 +13,16 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
 
 import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
 from orch_analysis.schema.records import HardwareError
+from orch_analysis.schema.roles import Part
 from orch_analysis.schema.watch import Ending, KeptHistories, KeptRank, Pulse
+from orch_analysis.stacks.waits import Awaited
 from orch_storage import layout, watching
 from orch_storage.errors import StoreError
 from orch_storage.store import Store, absolute_url
@@ -36,7 +39,7 @@ log = logging.getLogger(__name__)
 Key = tuple[int, int]
 """A process's pid and start time."""
 
-_TICK_S = 1
+_TICK_S, _STARTING_S = 1, 600
 _SCAN_EVERY_S, _DISCOVER_EVERY_S = 2, 30
 _SAVE_EVERY_S, _SAVE_AGAIN_S, _HARDWARE_EVERY_S = 50, 5, 30
 # A stalled rank is looked at once it has waited this share of the job's timeout. A look reads the
@@ -44,14 +47,20 @@ _SAVE_EVERY_S, _SAVE_AGAIN_S, _HARDWARE_EVERY_S = 50, 5, 30
 _STALL_SHARE, _LOOK_GAP_S, _LOOK_AGAIN_S = 0.5, 1, 30
 # For when no controller comes back to say that an ended rank can be forgotten.
 _KEEP_ENDED_S = 86_400
+_OUTLIVED_NS = 5 * 10**9
+
+
+class Placement(NamedTuple):
+    launch: str
+    rank: int
+    part: Part | None = None
 
 
 class Orders(Struct, kw_only=True):
     """What the controller knows about a node's ranks."""
 
     store_url: str
-    places: dict[Key, tuple[str, int]]
-    """The launch and the rank of each process that has them."""
+    places: dict[Key, Placement]
     settled: set[str]
     """The launches that have ended and been judged."""
 
@@ -64,6 +73,7 @@ class RankReport(Struct, kw_only=True):
     """Without its stack."""
     idle_s: float
     still_s: float
+    awaits: Awaited | None = None
     ending: Ending | None
 
 
@@ -85,7 +95,7 @@ class Monitor:
         self._hardware: Hardware | None = None
         self._reading_hardware, self._saving = threading.Lock(), threading.Lock()
         self._followers: dict[Key, Follower] = {}
-        self._places: dict[Key, tuple[str, int]] = {}
+        self._places: dict[Key, Placement] = {}
         # A worker that replaces this one must not overwrite the ranks that only this one saw.
         self._own_id = secrets.token_hex(3)
         self._saved: dict[str, tuple[float, tuple[int, ...]]] = {}
@@ -113,6 +123,8 @@ class Monitor:
         followers = dict(self._followers)
         self._places = {k: p for k, p in (self._places | orders.places).items() if k in followers}
         self._orders = orders
+        for key, place in self._places.items():
+            followers[key].process.part = place.part
         ranks = {
             key: RankReport(
                 process=one.process,
@@ -121,6 +133,7 @@ class Monitor:
                 pulse=one.pulse and replace(one.pulse, frames=[], raised=None, handling=None),
                 idle_s=one.idle_s,
                 still_s=one.still_s,
+                awaits=one.awaits,
                 ending=one.ending,
             )
             for key, one in followers.items()
@@ -167,8 +180,10 @@ class Monitor:
         ranks = {(rank.pid, rank.start_ticks): rank for rank in found}
         for key, rank in ranks.items():
             if key in self._followers and rank.agent:
-                self._followers[key].process = replace(rank, agent=None)
-            elif key not in self._followers and (self._family or _is_rank(rank)):
+                self._followers[key].process = replace(
+                    rank, agent=None, part=self._followers[key].process.part
+                )
+            elif key not in self._followers and (self._family or _is_rank(rank, found)):
                 early = self._family.take_early(rank.pid) if self._family else None
                 with contextlib.suppress(OSError, psutil.Error):
                     self._followers[key] = Follower(
@@ -185,6 +200,24 @@ class Monitor:
             has_no_part = pulse and not (pulse.step or pulse.is_exiting or pulse.world_size)
             if found and key not in ranks and has_no_part and proc.is_running(*key):
                 self._followers.pop(key).drop()
+        self._forget_helpers()
+
+    def _forget_helpers(self) -> None:
+        """Drop the helpers whose job has gone on without them."""
+        followers = dict(self._followers)
+        for key, helper in followers.items():
+            if (
+                (ending := helper.ending)
+                and ending.is_helper
+                and any(
+                    one.pulse
+                    and one.pulse.boundaries
+                    and one.pulse.boundaries[-1].time_ns > ending.time_ns + _OUTLIVED_NS
+                    for one in followers.values()
+                    if one.process.rendezvous == helper.process.rendezvous
+                )
+            ):
+                self._followers.pop(key, None)
 
     def _find_on_node(self) -> list[RankProcess] | None:
         """Return the ranks with agents. A search is costly, so it waits for a new agent."""
@@ -196,7 +229,12 @@ class Monitor:
         )
         self._agent_pids = pids
         # Until its first step, a process may yet learn its rank, or turn out to start the ranks.
-        is_starting = any(rank.agent and not rank.agent.step for rank in found)
+        is_starting = any(
+            rank.agent
+            and not rank.agent.step
+            and (rank.does == "may_update" or _age_s(rank) < _STARTING_S)
+            for rank in found
+        )
         self._discover_at_s = time.monotonic() + (
             2 * _SCAN_EVERY_S if is_starting else _DISCOVER_EVERY_S
         )
@@ -225,7 +263,7 @@ class Monitor:
 
     @staticmethod
     def _launches(
-        places: dict[Key, tuple[str, int]], followers: dict[Key, Follower]
+        places: dict[Key, Placement], followers: dict[Key, Follower]
     ) -> dict[str, dict[int, Follower]]:
         launches: dict[str, dict[int, Follower]] = defaultdict(dict)
         for key in followers.keys() & places:
@@ -316,6 +354,7 @@ class Monitor:
                 KeptRank(
                     rank=rank,
                     history=one.history,
+                    part=one.process.part,
                     ending=(ending := one.ending),
                     last_seen=None if ending else one.last_seen(),
                 )
@@ -357,6 +396,17 @@ def _end_lacks_a_rank(launch: Collection[Follower], unplaced: Iterable[Follower]
     return any((process.scope, process.names[0]) in jobs for process in earlier)
 
 
-def _is_rank(process: RankProcess) -> bool:
-    """Return whether it has a rank or makes steps. A job's other scripts have agents too."""
-    return process.rank is not None or bool(process.agent and process.agent.step)
+def _is_rank(process: RankProcess, found: list[RankProcess]) -> bool:
+    """Return whether it or its run has a rank or makes steps, or it serves a named job's model.
+
+    A job's other scripts have agents too, and so may any notebook.
+    """
+    run = (one for one in found if one.rendezvous == process.rendezvous)
+    is_named = bool(process.agent and "ORCH_JOB" in process.agent.environment)
+    return any(
+        one.rank is not None or one.step or (is_named and one.does == "infers") for one in run
+    )
+
+
+def _age_s(process: RankProcess) -> float:
+    return (time.time_ns() - proc.started_ns(process.start_ticks)) / 1e9

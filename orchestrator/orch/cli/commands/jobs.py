@@ -95,12 +95,16 @@ def jobs(scope: ScopeFlag = None, address: AddressFlag = None, as_json: JsonFlag
 
 
 def _print_jobs(found: list["orch.Job"]) -> None:
+    from orch.present.roles import listed
+
+    has_roles = any(len(job.roles) > 1 for job in found)
     terminal().listing(
         (
             "Job",
             "Run",
             "Scope",
             "Ranks",
+            *["Roles"] * has_roles,
             "Agent",
             "Step",
             "Step time",
@@ -113,7 +117,9 @@ def _print_jobs(found: list["orch.Job"]) -> None:
                 job.name,
                 job.run,
                 job.scope,
-                format_ranks(job.ranks) + (f" of {job.world_size}" if job.world_size else ""),
+                format_ranks(job.ranks)
+                + (f" of {job.world_size}" if (job.world_size or 0) >= len(job.ranks) else ""),
+                *["\n".join(listed([role]) for role in job.roles)] * has_roles,
                 "yes" if job.has_agent else "no",
                 job.step,
                 None if job.step_ms is None else f"{job.step_ms:.1f} ms",

@@ -114,6 +114,7 @@ function sparkline(run) {
 function paceOf({ running, state }) {
   if (!running) return "";
   const parts = [`${short(running.ranks.length)} rank${running.ranks.length > 1 ? "s" : ""}`];
+  if (running.roles.length > 1) parts.push(running.roles.map((role) => `${role.ranks.length} ${role.name}`).join(" + "));
   if (running.nodes.length > 1) parts[0] += ` on ${short(running.nodes.length)} nodes`;
   if (running.step) parts.push(`step ${running.step.toLocaleString("en-US")}`);
   // A job that has stopped has no pace, whatever its last steps took.
