@@ -1,4 +1,4 @@
-"""How often a 5% gate fails the same code, and a planted 10%. Exits 1 if paced jobs miss a target.
+"""What a 5% gate says of the same code, and of a planted 10%. Exits 1 on a missed target.
 
 Each job runs five times as it is and twice with the fault, and each run is profiled once. That
 gives ten pairs of the same code and ten with the fault, with one run on each side.
@@ -67,24 +67,28 @@ def figures(
     found: list[tuple[Fault | None, orch.Comparison]], has_targets: bool
 ) -> Iterator[Figure]:
     def results(some: list[orch.Comparison]) -> str:
-        return ", ".join(
-            f"{n} {result}" for result, n in Counter(c.result for c in some).most_common()
-        )
+        return ", ".join(f"{n} {gate}" for gate, n in Counter(c.gate for c in some).most_common())
 
     same = [one for fault, one in found if fault is None]
     failed = sum(one.exceeds_limit for one in same)
     limit = 0.05 * len(same) if has_targets else None
     yield Figure(f"Of {len(same)} with the same code, failed", failed, limit, results(same))
     planted = [(f" in {TRUTH[fault.kind][1]}", one) for fault, one in found if fault]
+    # Noise may leave the gate undecided, but on no job may it let a regression through.
+    passed = sum(one.gate == "passed" for _, one in planted)
+    gates = results([one for _, one in planted])
+    yield Figure(f"Of {len(planted)} with 10% planted, passed", passed, 0.05 * len(planted), gates)
     caught = [(line, one.changes[0].location) for line, one in planted if one.exceeds_limit]
     right = sum((named or "").endswith(line) for line, named in caught)
     unnamed = sum(named is None for _, named in caught)
     detail = (
         f"{len(caught)} failed: {right} with the line, {unnamed} with none, "
-        f"{len(caught) - right - unnamed} with another. {results([one for _, one in planted])}"
+        f"{len(caught) - right - unnamed} with another"
     )
     limit = 0.1 * len(planted) if has_targets else None
-    yield Figure(f"Of {len(planted)} with 10% planted, missed", len(planted) - right, limit, detail)
+    yield Figure(
+        f"Of {len(planted)} with 10% planted, not named", len(planted) - right, limit, detail
+    )
 
 
 def main() -> int:

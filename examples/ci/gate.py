@@ -2,7 +2,8 @@
 
 Usage: gate.py BASE_FOLDER CANDIDATE_FOLDER COMMAND...
 
-The command must train until it is stopped, or for at least a minute.
+The command must train until it is stopped, or for at least a minute. The exit status is that of
+`orch compare`: 0 if the limit holds, 4 if not, and 5 if even the last round cannot tell.
 """
 
 import os
@@ -12,7 +13,9 @@ import time
 
 import orch
 
-RUNS, STEPS, TIMEOUT_S = 3, 100, 1800
+# The runs a side after each round. Each look at the result is a chance to be wrong, so take few.
+ROUNDS = 3, 6, 12, 24
+STEPS, TIMEOUT_S, UNDECIDED = 100, 1800, 5
 ORCH = [sys.executable, "-m", "orch"]
 
 
@@ -31,15 +34,24 @@ def profile(client: orch.Client, folder: str, command: list[str]) -> str:
             job.terminate()
 
 
-def main(base: str, candidate: str, *command: str) -> int:
-    with orch.Client() as client:
-        # The sides take turns, so that a runner whose speed drifts favours neither.
-        runs = [
-            [profile(client, side, [*command]) for side in (base, candidate)] for _ in range(RUNS)
-        ]
+def compare(runs: list[list[str]]) -> subprocess.CompletedProcess[str]:
     more = [word for b, c in runs[1:] for word in ("--base", b, "--candidate", c)]
-    output = ["--markdown", "--report", "comparison.html"]
-    return subprocess.call([*ORCH, "compare", *runs[0], *more, "--max-regression", "5%", *output])
+    flags = ["--max-regression", "5%", "--markdown", "--report", "comparison.html"]
+    command = [*ORCH, "compare", *runs[0], *more, *flags]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True)
+
+
+def main(base: str, candidate: str, *command: str) -> int:
+    runs: list[list[str]] = []
+    with orch.Client() as client:
+        for count in ROUNDS:
+            while len(runs) < count:
+                # The sides take turns, so that a runner whose speed drifts favours neither.
+                runs.append([profile(client, side, [*command]) for side in (base, candidate)])
+            if (compared := compare(runs)).returncode != UNDECIDED:
+                break
+    print(compared.stdout, end="")
+    return compared.returncode
 
 
 if __name__ == "__main__":

@@ -39,7 +39,8 @@ def compare(
         base: A session or its id, a folder or URL of traces, or steps of a job's or a session's
             history, as in `"train@1000-2000"`. Several runs make the answer surer.
         candidate: The same.
-        max_regression_pct: Sets `exceeds_limit` if it is slower by more, beyond the noise.
+        max_regression_pct: Sets `gate`: `failed` if it is slower by more, `passed` if it is not,
+            and `undecided` if the noise allows both.
         report: Also write an HTML report to this file.
         store: Where to look up ids and jobs, as for a `Client`. So is `address`.
 

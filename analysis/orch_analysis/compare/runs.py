@@ -20,7 +20,7 @@ from orch_analysis.read.trace import read_trace
 from orch_analysis.reduce.digest import RankDigest
 from orch_analysis.schema.compare import Stretch
 from orch_analysis.verdict.stretch import stretch_of
-from orch_analysis.wording import some_of
+from orch_analysis.wording import ms, some_of
 
 Blocks = list[tuple[int, float]]
 """Numbers of consecutive steps, each with their mean ms."""
@@ -51,8 +51,25 @@ class ComparedRun:
         self._traces = traces or {}
         self._work: dict[int, Work | None] = {}
         self.world_size = stretch.world_size if stretch else world_size_of(digests)
+        self._past = None
         if history := history_of(digests):
-            self.stretch = stretch_of(history, Past(history).present_steps, self.world_size)
+            self._past = Past(history)
+            self.stretch = stretch_of(history, self._past.steady_steps, self.world_size)
+
+    @property
+    def late_change(self) -> str | None:
+        """Return a warning if the run ends at a speed that is too new to be judged by itself."""
+        if not (self._past and self._past.pace and self.stretch):
+            return None
+        counts, means_ms = zip(*self.stretch.blocks, strict=True)
+        first, late_ms = self._past.present_steps.start, self._past.pace.ms
+        change = late_ms / np.average(means_ms, weights=counts) - 1
+        if first <= self._past.steady_steps.start or abs(change) < limits.LARGE:
+            return None
+        return (
+            f"From step {first:,}, {self.name} took {ms(late_ms)} a step. That was too brief to "
+            "count as its speed, so its earlier steps count too."
+        )
 
     @cached_property
     def ledger(self) -> Ledger | None:
@@ -63,7 +80,7 @@ class ComparedRun:
     def unprofiled(self) -> Blocks:
         if self.stretch:
             recurring_ms = sum(finding.cost_ms or 0 for finding in self.stretch.recurring)
-            return [(steps, ms + recurring_ms) for steps, ms in self.stretch.blocks]
+            return [(steps, mean_ms + recurring_ms) for steps, mean_ms in self.stretch.blocks]
         # A session from before the history has the steps just before its capture.
         agent = next((digest.agent for digest in self.digests.values() if digest.agent), None)
         blocks = [
@@ -78,7 +95,8 @@ class ComparedRun:
     def profiled(self) -> Blocks:
         if self.ledger is None:
             return []
-        return [(1, ms) for ms in np.median(self.ledger.time.sum(axis=2), axis=0).tolist() if ms]
+        steps_ms = np.median(self.ledger.time.sum(axis=2), axis=0).tolist()
+        return [(1, step_ms) for step_ms in steps_ms if step_ms]
 
     @property
     def computing(self) -> float:

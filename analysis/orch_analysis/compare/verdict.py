@@ -6,32 +6,41 @@ from collections.abc import Iterator, Sequence
 from orch_analysis.compare import timing
 from orch_analysis.compare.changes import Explanation, Side, explain
 from orch_analysis.compare.timing import Estimate, Interval
-from orch_analysis.schema.compare import Comparison, Difference, Result, SideSummary
+from orch_analysis.schema.compare import Comparison, Difference, Gate, Result, SideSummary
 from orch_analysis.wording import ms, some_of
 
 SAME_PCT = 5
 """With no limit given, two sides are the same if they differ by less than this for certain."""
+_LIKE_WITH_LIKE = "Give sessions, or traces, on both sides."
 
 
 def compare(base: Side, candidate: Side, limit_pct: float | None) -> tuple[Comparison, Explanation]:
     runs = [run.require_steps() for run in (*base, *candidate)]
     # Profiled steps are slower, so both sides are judged by the same kind if they can be.
     by_traces = not all(run.unprofiled for run in runs) and all(run.profiled for run in runs)
-    (before, base_side), (after, candidate_side) = (_timed(s, by_traces) for s in (base, candidate))
+    sides = base, candidate
+    (before, base_side), (after, candidate_side) = (_timed(side, by_traces) for side in sides)
     found = timing.interval(before, after)
     margin_pct = SAME_PCT if limit_pct is None else limit_pct
     result, advice = _result(found, margin_pct), None
-    warnings = []
+    warnings = [] if by_traces else [change for run in runs if (change := run.late_change)]
     if base_side.is_profiled != candidate_side.is_profiled:
         warnings.append("Only one side has unprofiled steps, and profiling slows the other.")
         if result != ("improvement" if candidate_side.is_profiled else "regression"):
-            result, advice = "inconclusive", "Give sessions, or traces, on both sides."
+            result, advice = "inconclusive", _LIKE_WITH_LIKE
     elif by_traces:
         warnings.append(
             "These are profiled steps. Tracing slows the host, and so inflates its part."
         )
-    if result == "inconclusive":
-        advice = advice or _to_settle(found, margin_pct, max(len(base), len(candidate)))
+    gate = None if limit_pct is None else _gate(found, limit_pct, base_side, candidate_side)
+    size, margin, count = abs(found.change), math.log1p(margin_pct / 100), max(map(len, sides))
+    if gate == "undecided" and base_side.is_profiled != candidate_side.is_profiled:
+        advice = _LIKE_WITH_LIKE
+    elif gate == "undecided":
+        advice = _to_settle(found, abs(found.change - margin), count)
+    elif result == "inconclusive":
+        # The interval must leave out zero, or lie within the margin.
+        advice = advice or _to_settle(found, max(size, margin - size), count)
     explanation = explain(base, candidate, candidate_side.step_ms - base_side.step_ms)
     comparison = Comparison(
         result=result,
@@ -40,9 +49,8 @@ def compare(base: Side, candidate: Side, limit_pct: float | None) -> tuple[Compa
         title=_title(result, found, base_side.step_ms, candidate_side.step_ms),
         advice=advice,
         max_regression_pct=limit_pct,
-        exceeds_limit=result == "regression"
-        and limit_pct is not None
-        and found.pct(-1) > limit_pct,
+        exceeds_limit=gate == "failed",
+        gate=gate,
         base=base_side,
         candidate=candidate_side,
         changes=explanation.changes,
@@ -75,6 +83,15 @@ def _result(found: Interval, margin_pct: float) -> Result:
     return "same" if max(-low_pct, high_pct) <= margin_pct else "inconclusive"
 
 
+def _gate(found: Interval, limit_pct: float, base: SideSummary, candidate: SideSummary) -> Gate:
+    """Profiling slows a side, so it proves nothing against that side, or for the other."""
+    if found.pct(-1) > limit_pct and candidate.is_profiled <= base.is_profiled:
+        return "failed"
+    if found.pct(1) <= limit_pct and base.is_profiled <= candidate.is_profiled:
+        return "passed"
+    return "undecided"
+
+
 def _title(result: Result, found: Interval, base_ms: float, candidate_ms: float) -> str:
     times = f"a step went from {ms(base_ms)} to {ms(candidate_ms)}"
     interval = f"{found.pct(-1):+.1f}% to {found.pct(1):+.1f}%"
@@ -89,10 +106,9 @@ def _title(result: Result, found: Interval, base_ms: float, candidate_ms: float)
     return f"{heading} ({interval}): {times}."
 
 
-def _to_settle(found: Interval, margin_pct: float, runs: int) -> str:
-    """Return what would narrow the interval until it leaves out zero, or lies within the margin."""
-    size = abs(found.change)
-    needed = max(size, math.log1p(margin_pct / 100) - size, 1e-3)
+def _to_settle(found: Interval, half_width: float, runs: int) -> str:
+    """Return what would narrow the interval to that half width."""
+    needed = max(half_width, 1e-3)
     more_runs = f"{max(math.ceil(runs * (found.half_width / needed) ** 2), runs + 1):,} runs a side"
     if found.least_half_width >= 0.9 * needed:
         return f"About {more_runs} would settle it. Longer runs would not, since runs differ."

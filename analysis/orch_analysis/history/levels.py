@@ -21,6 +21,9 @@ _MIN_LEVEL_S = 1
 _SETTLED_S = 30
 # A change of this size begins the present.
 _NEW_LEVEL = 0.05
+# A comparison drops the steps before a change only once this many have followed it, or in a short
+# run this share of all. Fewer would say less about the job than those that they replace.
+_STEADY_STEPS, _STEADY_SHARE = 30, 0.25
 _MAD_TO_SIGMA = 1.48
 
 
@@ -107,7 +110,7 @@ class Levels:
 
         A level that is within `tolerance` of the one before it counts only once it has stood.
         """
-        levels = [shift.before for shift in self.shifts[:1]] + [s.after for s in self.shifts]
+        levels = self._levels()
         starts = [
             level.first_step
             for earlier, level in pairwise(one for one in levels if one.is_lasting)
@@ -116,6 +119,39 @@ class Levels:
         ]
         # Without two lasting levels, what came before the only one is warm-up.
         return max(starts, default=next((one.first_step for one in levels if one.is_lasting), 0))
+
+    def steady_step(self) -> int:
+        """Return the step from which a comparison judges the job.
+
+        Unlike `present_step`, it keeps the steps before a brief or slight change, since such
+        wandering is the noise that a comparison must allow for.
+        """
+        levels, least_steps = self._levels(), _STEADY_SHARE * self._steps.sum()
+
+        def has_stood(level: Level) -> bool:
+            return level.steps >= _STEADY_STEPS and level.duration_s >= limits.LASTING_S
+
+        def is_new(earlier: Level, level: Level) -> bool:
+            least = _NEW_LEVEL if has_stood(level) else limits.CPU_TOLERANCE
+            return abs(level.ms / earlier.ms - 1) >= least
+
+        # A drift's levels are only its two ends, so it is never brief.
+        drifted = [shift.after for shift in self.shifts if shift.is_gradual]
+        steady = [
+            level
+            for level in levels
+            if has_stood(level)
+            or (level.is_lasting and (level.steps >= least_steps or level in drifted))
+        ]
+        # What came before the first steady level is warm-up, if it is unlike that level.
+        warm_up = [
+            (one, steady[0]) for one in levels if steady and one.end_step <= steady[0].first_step
+        ]
+        pairs = [*warm_up, *pairwise(steady)]
+        return max((level.first_step for one, level in pairs if is_new(one, level)), default=0)
+
+    def _levels(self) -> list[Level]:
+        return [shift.before for shift in self.shifts[:1]] + [s.after for s in self.shifts]
 
     def _ends_a_dip(self, rise: Shift, earlier: Mask) -> bool:
         """Return whether the level before a rise was too brief to be the job's speed."""

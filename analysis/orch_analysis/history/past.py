@@ -93,9 +93,17 @@ class Past:
     @property
     def present_steps(self) -> range:
         """Return the recent steps since the job's speed last changed."""
+        return self._recent_since(self.levels.present_step(self.run.tolerance))
+
+    @property
+    def steady_steps(self) -> range:
+        """Return the recent steps since the job last settled at another speed."""
+        return self._recent_since(self.levels.steady_step())
+
+    def _recent_since(self, step: int) -> range:
         run = self.run
         recent = min(round(run.step_at(run.end_ns - RECENT_S * 10**9)), run.step - _RECENT_STEPS)
-        return range(max(recent, self.levels.present_step(run.tolerance)), run.step)
+        return range(max(recent, step), run.step)
 
     def blocks(self, steps: range) -> list[tuple[int, float]]:
         """Return the number and mean ms of each run of those steps that no capture touched.

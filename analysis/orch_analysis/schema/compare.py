@@ -10,6 +10,7 @@ from msgspec import Struct
 from orch_analysis.schema.findings import Finding, Resource
 
 Result = Literal["regression", "improvement", "same", "inconclusive"]
+Gate = Literal["passed", "failed", "undecided"]
 Presence = Literal["appeared", "gone"]
 
 
@@ -61,10 +62,12 @@ class Comparison(Struct, kw_only=True):
     """A 95% interval for `change_pct`."""
     title: str
     advice: str | None = None
-    """If it is inconclusive, how much more would settle it."""
+    """If it is inconclusive, or the gate undecided, how much more would settle it."""
     max_regression_pct: float | None = None
     exceeds_limit: bool = False
     """Whether the whole interval lies above `max_regression_pct`."""
+    gate: Gate | None = None
+    """`passed` only if the whole interval lies within the limit. None if no limit was given."""
     base: SideSummary
     candidate: SideSummary
     changes: list[Change] = []

@@ -66,7 +66,7 @@ def _notes(comparison: Comparison) -> Iterator[str]:
     if (limit := comparison.max_regression_pct) is not None:
         if comparison.exceeds_limit:
             yield f"That is over the limit of {limit:g}%."
-        elif comparison.interval_pct[1] > limit:
+        elif comparison.gate == "undecided":
             yield f"It may be over the limit of {limit:g}%, but not beyond the noise."
         else:
             yield f"That is within the limit of {limit:g}%."

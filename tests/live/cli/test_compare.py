@@ -1,5 +1,6 @@
 """`orch compare` on files and on a session of the first release."""
 
+import runpy
 import shutil
 from pathlib import Path
 
@@ -27,6 +28,32 @@ def test_the_gate_exits_with_4_and_markdown_keeps_names_as_text(tmp_path):
 
     assert done.stdout.startswith("### Slower by")
     assert r"\<b\>base" in done.stdout and "`data loading`" in done.stdout
+
+
+def test_a_gate_that_cannot_tell_exits_with_5(tmp_path):
+    base = SyntheticJob(steps=4, noise=0.3).write(tmp_path / "base")
+    candidate = SyntheticJob(steps=4, noise=0.3, seed=1).write(tmp_path / "candidate")
+
+    done = run_orch("compare", base, candidate, "--max-regression", "5%", status=5)
+
+    assert "may be over the limit" in done.stdout and "would settle it" in done.stdout
+    assert orch.compare(base, candidate, max_regression_pct=5).gate == "undecided"
+
+
+def test_the_example_takes_more_runs_until_it_can_tell(tmp_path, monkeypatch, capsys):
+    main = runpy.run_path(str(Path(__file__).parents[3] / "examples/ci/gate.py"))["main"]
+    runs = []
+
+    def record(client, side, command):
+        job = SyntheticJob(ranks=1, noise=0.002, device_ms={"forward": float(side)}, seed=len(runs))
+        runs.append(job.write(tmp_path / str(len(runs))))
+        return str(runs[-1])
+
+    monkeypatch.setitem(main.__globals__, "profile", record)
+    monkeypatch.chdir(tmp_path)
+
+    assert main("12", "13.4") == 0
+    assert len(runs) == 12 and capsys.readouterr().out.count("within the limit") == 1
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from orch.cli.output import JsonFlag, emit, terminal
 from orch.cli.values import AddressFlag, StoreFlag, switch, value
 from orch.errors import InputError
 
-_OVER_THE_LIMIT = 4
+_EXIT_STATUS = {None: 0, "passed": 0, "failed": 4, "undecided": 5}
 _SIDE = "A session, a folder of traces, or steps of a history, as in train@1000-2000."
 
 
@@ -24,7 +24,7 @@ def compare(
         list[str] | None, value("RUN", "Another run of the candidate. Repeatable.", "--candidate")
     ] = None,
     max_regression: Annotated[
-        str | None, value("PERCENT", "Exit with 4 if it is slower by more, beyond the noise.")
+        str | None, value("PERCENT", "Exit with 4 if it is slower by more, and 5 if it may be.")
     ] = None,
     markdown: Annotated[bool, switch("--markdown", "As Markdown, for a pull request.")] = False,
     report: Annotated[str | None, value("FILE", "Also write an HTML report.", "--report")] = None,
@@ -47,4 +47,4 @@ def compare(
     )
     shown = comparison_markdown(found) if markdown else lambda: print_comparison(terminal(), found)
     emit(found, as_json, shown)
-    raise typer.Exit(_OVER_THE_LIMIT if found.exceeds_limit else 0)
+    raise typer.Exit(_EXIT_STATUS[found.gate])

@@ -25,7 +25,7 @@ def traced(**options):
 def history(steps=None, **options):
     run = RunHistory(sim.SimulatedRun(on_gpu=True, **options).advance(1200).digests(), {}, 2)
     return [
-        ComparedRun("history", stretch=require_stretch(run, steps or Past(run).present_steps, 2))
+        ComparedRun("history", stretch=require_stretch(run, steps or Past(run).steady_steps, 2))
     ]
 
 
@@ -39,7 +39,8 @@ def compared(base, candidate, limit_pct=5):
 def test_the_same_job_is_the_same():
     found = compared(traced(), traced(seed=1))
 
-    assert (found.result, found.exceeds_limit, found.advice) == ("same", False, None)
+    assert (found.result, found.gate, found.advice) == ("same", "passed", None)
+    assert compared(traced(), traced(seed=1), None).gate is None
     assert all(count.base == count.candidate for count in found.counts)
 
 
@@ -47,15 +48,16 @@ def test_a_slower_kernel_on_one_rank_is_named_and_not_the_waiting_that_it_causes
     found = compared(traced(), traced(device_ms={"backward": slow(24, {2: 36})}))
 
     first = found.changes[0]
-    assert (found.result, found.exceeds_limit) == ("regression", True)
+    assert (found.result, found.gate, found.exceeds_limit) == ("regression", "failed", True)
     assert (first.phase, first.resource, first.ranks) == ("backward", "device", [2])
     assert (first.kernel, first.delta_ms) == ("backward_kernel", approx(12, rel=0.1))
 
 
-def test_a_regression_that_may_be_within_the_limit_passes_the_gate():
+def test_a_regression_that_may_be_within_the_limit_leaves_the_gate_undecided():
     found = compared(traced(), traced(device_ms={"forward": 14.5}))
 
-    assert (found.result, found.exceeds_limit) == ("regression", False)
+    assert (found.result, found.gate, found.exceeds_limit) == ("regression", "undecided", False)
+    assert "runs a side" in found.advice
     assert found.interval_pct[0] < 5 < found.interval_pct[1]
 
 
@@ -77,10 +79,13 @@ def test_more_collectives_show_in_the_counts():
 
 
 def test_noisy_steps_are_inconclusive_and_say_what_would_settle_it():
-    found = compared(traced(steps=4, noise=0.3), traced(steps=4, noise=0.3, seed=1))
+    sides = traced(steps=4, noise=0.3), traced(steps=4, noise=0.3, seed=1)
+    found = compared(*sides)
 
-    assert (found.result, found.exceeds_limit) == ("inconclusive", False)
-    assert "times as many steps" in found.advice
+    assert (found.result, found.gate) == ("inconclusive", "undecided")
+    assert "times as many steps" in compared(*sides, None).advice
+    # The change is close to the limit, which takes more to settle than whether there is one.
+    assert "Longer runs would not" in found.advice
 
 
 def test_two_stretches_of_one_run_name_the_line():
@@ -106,7 +111,50 @@ def test_a_new_checkpoint_counts_and_a_stall_or_a_capture_does_not():
 def test_profiled_steps_cannot_prove_a_regression_against_unprofiled_ones():
     found = compared(history(step_ms=20), traced())
 
-    assert (found.result, found.exceeds_limit) == ("inconclusive", False)
+    assert (found.result, found.gate) == ("inconclusive", "undecided")
+
+
+def test_a_profiled_base_cannot_pass_the_gate_and_a_profiled_candidate_can():
+    found = compared(traced(), history(step_ms=20))
+
+    assert (found.gate, found.advice) == ("undecided", "Give sessions, or traces, on both sides.")
+    assert compared(history(step_ms=100), traced()).gate == "passed"
+
+
+def session(speed, steps=95, **options):
+    run = sim.SimulatedRun(step_ms=250, noise=0.01, speed=speed, **options).advance(steps)
+    digests = SyntheticJob(ranks=2).digests()
+    for digest, recorded in zip(digests, run.digests().values(), strict=True):
+        digest.history = recorded
+    return [ComparedRun("run", digests)]
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("brief", [range(89, 96), range(70, 78), range(40, 50)], ids=str)
+@pytest.mark.parametrize("factor", [0.7, 1.08, 1.4])
+def test_a_brief_change_of_speed_costs_a_run_none_of_its_steps(on_gpu, brief, factor):
+    base = session(lambda step: factor if step in brief else 1, on_gpu=on_gpu)
+
+    found = compared(base, session(lambda step: 1.5, on_gpu=on_gpu))
+
+    assert found.base.steps >= 84 and found.gate == "failed"
+
+
+def test_a_run_that_ends_in_a_brief_change_says_so():
+    found = compared(session(None), session(lambda step: 1.4 if step >= 88 else 1, on_gpu=True))
+
+    assert "too brief to count" in found.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "speed",
+    [lambda step: 1.2 if step >= 300 else 1, lambda step: 1.2 if step >= 40 else 3],
+    ids=["a lasting change", "a long warm-up"],
+)
+def test_a_run_is_judged_by_the_speed_at_which_it_has_settled(speed):
+    found = compared(session(None, on_gpu=True), session(speed, 400, on_gpu=True))
+
+    assert (found.change_pct, found.warnings) == (approx(20, abs=1), [])
 
 
 def test_steps_that_the_run_lacks_are_refused():
