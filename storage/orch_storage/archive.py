@@ -10,6 +10,7 @@ from datetime import datetime
 from pathlib import Path
 from urllib.parse import unquote
 
+from orch_analysis.schema.service import FINAL_STATES
 from orch_storage import layout
 from orch_storage.errors import CorruptError, ForbiddenError, NotFoundError, TooNewError
 from orch_storage.files import whole_file
@@ -88,7 +89,11 @@ class Archive:
             min(layout.id_floor(until) if until else "~", before or "~"),
         )
         recent = itertools.takewhile(lambda prefix: layout.id_of(prefix) >= first, prefixes)
-        wanted = (prefix for prefix in self._visible(recent) if layout.id_of(prefix) < end)
+        wanted: Iterable[str] = (
+            prefix for prefix in self._visible(recent) if layout.id_of(prefix) < end
+        )
+        if status is not None and status not in FINAL_STATES:
+            wanted = self._leased(wanted)
         found = (m for m in self._readable(wanted) if status is None or m.state == status)
         return list(itertools.islice(found, limit and min(limit, sys.maxsize)))
 
@@ -133,6 +138,12 @@ class Archive:
 
     def _visible(self, prefixes: Iterable[str]) -> Iterator[str]:
         return (prefix for prefix in prefixes if layout.is_folder_within(prefix, self.scopes))
+
+    def _leased(self, prefixes: Iterable[str]) -> Iterator[str]:
+        """Yield the sessions that have a lease, as each open one has, to spare reading the rest."""
+        keys = {f"{layout.OPEN_SESSIONS}/{n}" for n in self.store.names(layout.OPEN_SESSIONS)}
+        found = (prefix for prefix in prefixes if layout.lease_key(layout.id_of(prefix)) in keys)
+        return itertools.islice(found, len(keys))
 
     def _only(self, reference: str, prefixes: Iterable[str]) -> Manifest | None:
         alike = (p for p in self._visible(prefixes) if layout.id_of(p).startswith(reference))

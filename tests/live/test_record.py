@@ -32,7 +32,11 @@ def test_an_exception_in_a_script_whose_path_is_not_utf_8(tmp_path):
     assert all(line.startswith("orch: ") for line in verdict)
     store = ("--store", tmp_path / "store")
     assert orch_json("hang", "--job", fate.name, *store)["findings"][0]["ranks"] == [1]
-    assert len(orch_json("prune", "--keep", 0, *store)["histories"]) == 1
+    would_go = orch_json("prune", "--keep", 0, "--dry-run", *store)
+    assert len(would_go["histories"]) == 1
+    assert orch_json("prune", "--keep", 0, "--only", "sessions", *store)["histories"] == []
+    pruned = orch_json("prune", "--keep", 0, "--only", "histories", *store)
+    assert pruned["histories"] == would_go["histories"]
     assert "No job" in orch("history", "--job", fate.name, *store, status=2).stderr
 
 

@@ -15,7 +15,7 @@ from orch.sdk.http import Http
 from orch.sdk.options import ProfileOptions, make_spec, with_kineto_config
 from orch.sdk.session import Session
 from orch.sessions.runs import Selection, group_runs, select
-from orch.sessions.stored import LocalSessions, surplus
+from orch.sessions.stored import LocalSessions, current, surplus
 from orch.settings import load_settings
 from orch_analysis.schema.compare import Stretch
 from orch_analysis.schema.hang import MAX_PATIENCE_S
@@ -234,6 +234,15 @@ class Client:
         stored = self._connection.sessions
         return Session(stored.find(text), stored, self._connection.controller_of)
 
+    def current_session(self) -> Session:
+        """Return the session that `orch stop` means: the one that runs, or else the last profile.
+
+        One that a person started goes before a schedule's or an incident's. Raise InputError if
+        that leaves several.
+        """
+        stored = self._connection.sessions
+        return Session(current(stored.search), stored, self._connection.controller_of)
+
     def sessions(
         self,
         *,
@@ -263,11 +272,15 @@ class Client:
     ) -> list[Session]:
         """Delete finished sessions past an age, or past each job's `keep` newest, and list them.
 
-        With both, a session goes only if it is past both.
+        With both, a session goes only if it is past both. `keep` counts each kind of session apart,
+        and an open incident's report always stays.
         """
         _check_limits(older_than_s, keep)
         stored = self._connection.sessions
         pruned = surplus(stored.search(job=job), keep=keep or 0, older_than_s=older_than_s)
+        if any(manifest.incident for manifest in pruned):
+            still_open = {one.id for one in self.incidents(job, limit=None) if not one.closed}
+            pruned = [manifest for manifest in pruned if manifest.incident not in still_open]
         # The oldest go first, so that a prune that is cut short leaves the newest.
         for manifest in () if dry_run else reversed(pruned):
             stored.delete(manifest)

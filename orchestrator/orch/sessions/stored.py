@@ -2,13 +2,17 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 from orch.errors import InputError
+from orch_analysis.wording import some_of
 from orch_storage import layout, leases
 from orch_storage.archive import Archive, SessionFolder
 from orch_storage.manifest import Manifest
+
+# How far back to look for a profile that has ended by itself. Each costs a read.
+_RECENT = 100
 
 
 class LocalSessions:
@@ -54,21 +58,51 @@ class LocalSessions:
             )
 
 
+def current(search: Callable[..., list[Manifest]]) -> Manifest:
+    """Return the open session that a person means by naming none, or else their last profile."""
+    for status in ("running", "queued"):
+        found = search(status=status, limit=_RECENT)
+        match list(filter(_is_by_hand, found)) or found:
+            case [only]:
+                return only
+            case [_, *_] as several:
+                named = some_of([f"{manifest.id} of {manifest.job}" for manifest in several])
+                raise InputError(f"Several sessions are {status}: {named}. Name one by its id.")
+    for manifest in search(limit=_RECENT):
+        if manifest.kind == "profile" and _is_by_hand(manifest):
+            return manifest
+    raise InputError("No session is running. `orch profile --detach` starts one.")
+
+
+def _is_by_hand(manifest: Manifest) -> bool:
+    return manifest.incident is None and manifest.schedule is None
+
+
 def surplus(
     manifests: Iterable[Manifest], *, keep: int, older_than_s: float | None = None
 ) -> list[Manifest]:
     """Return the finished sessions to delete, from manifests that come newest first.
 
-    A session goes if it is past its job's `keep` newest, and also past the age if one is given.
+    A session goes if it is past the `keep` newest of its like, and also past the age if one is
+    given.
     """
-    newer: Counter[tuple[str, str]] = Counter()
+    newer: Counter[object] = Counter()
     found = []
     for manifest in (manifest for manifest in manifests if manifest.is_final):
-        newer[manifest.scope, manifest.job] += 1
+        newer[like := _like(manifest)] += 1
         is_old = older_than_s is None or time.time_ns() - manifest.created_ns > older_than_s * 1e9
-        if is_old and newer[manifest.scope, manifest.job] > keep:
+        if is_old and newer[like] > keep:
             found.append(manifest)
     return found
+
+
+def _like(manifest: Manifest) -> object:
+    """Return what sessions must share for a newer one to stand in for an older one.
+
+    Neither a crash loop's reports nor a row of failed attempts may displace a job's only profile.
+    """
+    has_results = manifest.state in ("complete", "partial")
+    return manifest.scope, manifest.job, manifest.kind, manifest.incident is None, has_results
 
 
 def _lacks_ranks(manifest: Manifest) -> bool:

@@ -11,7 +11,7 @@ from orch.sdk.connection import RemoteSessions
 from orch.sessions.publish import publish, put_files
 from orch_analysis.schema.findings import Finding
 from orch_analysis.schema.summary import RankSummary, Summary
-from orch_storage import layout, leases
+from orch_storage import layout, leases, watching
 from orch_storage.archive import Archive
 from orch_storage.manifest import Manifest
 from orch_storage.store import Store
@@ -36,8 +36,8 @@ def manifest_of(job, days_old, scope="team"):
     return Manifest(id=layout.new_session_id(made), scope=scope, job=job, created_ns=made_ns)
 
 
-def stored(archive, job="train", days_old=0, scope="team"):
-    manifest = manifest_of(job, days_old, scope)
+def stored(archive, job="train", days_old=0, scope="team", **fields):
+    manifest = manifest_of(job, days_old, scope).model_copy(update=fields)
     put_files(archive, manifest, {f"{layout.rank_folder(r)}/raw": b"%d" % r for r in range(4)})
     findings = [Finding(cause="gc", cost_ms=3, ranks=[1], title="Rank 1 collects garbage.")]
     ranks = [RankSummary(rank=rank) for rank in range(4)]
@@ -98,6 +98,85 @@ def test_prune_has_a_dry_run_and_spares_a_running_session(archive):
     assert ids(client.sessions()) == [old, running.id]
     assert [gone["id"] for gone in orch_json("prune", "--keep", 0, env=env)["sessions"]] == [old]
     assert archive.store.names("team/train") == [running.id]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"kind": "analysis", "incident": "gone"}, {"kind": "hang"}, {"incident": "gone"}],
+    ids=["crash reports", "hang checks", "automatic captures"],
+)
+def test_newer_sessions_of_another_kind_do_not_displace_a_profile(local, fields):
+    profile = stored(local, days_old=9)
+    others = [stored(local, days_old=days, **fields) for days in range(4)]
+
+    assert ids(client_of(local).prune(keep=3)) == others[3:]
+    assert ids(client_of(local).sessions()) == [*others[:3], profile]
+
+
+def test_failed_attempts_do_not_displace_a_profile(local):
+    stored(local, days_old=9)
+    local.save(manifest_of("train", 0).model_copy(update={"state": "failed"}))
+
+    assert client_of(local).prune(keep=1) == []
+
+
+@pytest.mark.parametrize("rules", [{"keep": 0}, {"older_than_s": 60}])
+def test_an_open_incidents_report_is_never_pruned(local, rules):
+    reports, opened = {}, datetime.now(UTC) - timedelta(days=9)
+    for closed in (None, opened):
+        name = layout.new_session_id(opened)
+        reports[closed] = stored(local, days_old=9, kind="analysis", incident=name)
+        incident = watching.StoredIncident(
+            id=name,
+            job="train",
+            scope="team",
+            run="run",
+            kind="crash",
+            since_step=1,
+            seen_step=1,
+            first_finding=Finding(cause="crash", cost_ms=None, ranks=[0], title="It crashed."),
+            session=reports[closed],
+            opened=opened,
+            closed=closed,
+        )
+        watching.save_incident(local.store, incident)
+
+    assert ids(client_of(local).prune(**rules)) == [reports[opened]]
+
+
+def test_histories_are_pruned_without_any_session(local):
+    kept = stored(local, days_old=9)
+
+    said = orch("prune", "--keep", 0, "--only", "histories", "--store", local.store.url).stdout
+
+    assert (said, ids(client_of(local).sessions())) == ("Deleted 0 records.\n", [kept])
+
+
+def left_running(archive, job, **fields):
+    manifest = manifest_of(job, 1).model_copy(update={"state": "running", **fields})
+    archive.save(manifest)
+    leases.hold(archive.store, manifest.prefix, "a controller")
+    return manifest.id
+
+
+def test_a_bare_stop_means_the_capture_that_runs_and_never_a_later_crash(archive):
+    client = client_of(archive)
+    stored(archive, "other", kind="analysis", incident="crash")
+    with pytest.raises(sdk.InputError, match="No session is running"):
+        client.current_session()
+
+    ended = stored(archive, days_old=0.5)
+    assert client.current_session().id == ended
+
+    scheduled = left_running(archive, "other", schedule="hourly")
+    assert client.current_session().id == scheduled
+
+    by_hand = left_running(archive, "train")
+    assert client.current_session().id == by_hand
+
+    left_running(archive, "third")
+    said = orch("stop", "--store", archive.store.url, status=2).stderr
+    assert "Several sessions are running" in said and by_hand in said
 
 
 @pytest.mark.parametrize("rules", [{}, {"keep": -1}, {"older_than_s": float("nan")}])

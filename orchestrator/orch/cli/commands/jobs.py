@@ -17,6 +17,7 @@ from orch.cli.output import (
     describe,
     emit,
     finish_with_summary,
+    note,
     terminal,
 )
 from orch.cli.values import (
@@ -212,16 +213,22 @@ def _how_it_ended(
 
 
 def stop(
-    session: SessionArgument = "latest",
+    session: Annotated[
+        str | None, typer.Argument(metavar="SESSION", help="By default, the one that is running.")
+    ] = None,
     store: StoreFlag = None,
     address: AddressFlag = None,
     verbose: VerboseFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """End a running session now, and print its summary."""
-    finish_with_summary(
-        orch.Client(address, store=store).session(session).stop().summary, as_json, verbose=verbose
-    )
+    from orch_analysis.schema.service import FINAL_STATES
+
+    client = orch.Client(address, store=store)
+    found = client.current_session() if session is None else client.session(session)
+    if found.status in FINAL_STATES:
+        note(f"Session {found.id} of {found.job} had already ended.")
+    finish_with_summary(found.stop().summary, as_json, verbose=verbose)
 
 
 def cancel(

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl, urlsplit
 
 import typer
@@ -174,8 +174,12 @@ def delete(
 
 def prune(
     older_than: Annotated[str | None, value("AGE", "Such as 30d.")] = None,
-    keep: Annotated[int | None, value("N", "Spare each job's newest N, however old.")] = None,
+    keep: Annotated[int | None, value("N", "Spare each job's newest N of each kind.")] = None,
     job: Annotated[str | None, value("NAME", "Only this job's.")] = None,
+    only: Annotated[
+        Literal["sessions", "histories"] | None,
+        value("WHAT", "Only `sessions`, or only jobs' `histories`."),
+    ] = None,
     dry_run: Annotated[bool, switch("--dry-run", "Only list what would go.")] = False,
     store: StoreFlag = None,
     address: AddressFlag = None,
@@ -184,10 +188,12 @@ def prune(
     """Delete old sessions and jobs' records, by age or by count, but none that is running."""
     older_than_s = values.seconds("--older-than", older_than)
     client = orch.Client(address, store=store)
-    pruned = client.prune(older_than_s=older_than_s, keep=keep, job=job, dry_run=dry_run)
-    runs = client.prune_histories(older_than_s=older_than_s, keep=keep, job=job, dry_run=dry_run)
+    rules: dict[str, Any] = {"older_than_s": older_than_s, "keep": keep, "job": job}
+    pruned = [] if only == "histories" else client.prune(**rules, dry_run=dry_run)
+    runs = [] if only == "sessions" else client.prune_histories(**rules, dry_run=dry_run)
     lines = [f"{session.id}  {session.job}" for session in pruned] + runs
-    what = counted(len(pruned), "session") + f" and {counted(len(runs), 'record')}" * bool(runs)
+    sessions, records = counted(len(pruned), "session"), counted(len(runs), "record")
+    what = records if only == "histories" else sessions + f" and {records}" * bool(runs)
     lines.append(f"{'Would delete' if dry_run else 'Deleted'} {what}.")
     document = {"dry_run": dry_run, "sessions": list(map(describe, pruned)), "histories": runs}
     emit(document, as_json, "\n".join(lines))
