@@ -106,3 +106,8 @@ def some_of(names: Sequence[str], limit: int = 3) -> str:
 
 def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def name_process(name: str, pid: int) -> str:
+    """Name a process at the start of a sentence. One that is hidden from the job has pid 0."""
+    return f"{name} (pid {pid})" if pid else capitalised(name)

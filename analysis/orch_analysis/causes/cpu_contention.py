@@ -10,7 +10,7 @@ from orch_analysis.ledger.ledger import HOST_PHASES, PASSES, Ledger, only, share
 from orch_analysis.reduce.digest import Part, RankDigest
 from orch_analysis.schema.records import BusyThread
 from orch_analysis.spans import Floats
-from orch_analysis.wording import ms
+from orch_analysis.wording import ms, name_process
 
 # Other threads of a process that use this many more cores than its peers' are in its way.
 _BUSY_THREADS_CORES = 0.4
@@ -78,7 +78,7 @@ def _cores(ledger: Ledger, cells: Cells) -> Iterator[str]:
         yield f"Rank {first.rank} has {', '.join(known)}."
     nodes = {ledger.digests[position].node for position in np.flatnonzero(culprits)}
     for rival in ledger.job.rivals(nodes)[:3]:
-        yield f"{rival.name} (pid {rival.pid}) uses {rival.cpu_cores:.1f} cores on the node."
+        yield f"{name_process(rival.name, rival.pid)} uses {rival.cpu_cores:.1f} cores on the node."
 
 
 CPU_CONTENTION = Cause(

@@ -7,7 +7,7 @@ from orch_analysis.ledger import limits
 from orch_analysis.ledger.cells import Cells
 from orch_analysis.ledger.ledger import Ledger
 from orch_analysis.reduce.digest import Part
-from orch_analysis.wording import name_ranks
+from orch_analysis.wording import name_process, name_ranks
 
 
 def _turns(ledger: Ledger) -> Cells | None:
@@ -28,7 +28,7 @@ def _rivals(ledger: Ledger, cells: Cells) -> Iterator[str]:
     if len(gpu.ranks) > 1:
         yield f"That GPU is shared by {name_ranks(gpu.ranks)}."
     for process in (gpu.other_processes or [])[:3]:
-        yield f"{process.name} (pid {process.pid}) uses that GPU too."
+        yield f"{name_process(process.name, process.pid)} uses that GPU too."
 
 
 GPU_SHARING = Cause(

@@ -14,7 +14,7 @@ from orch_analysis.schema.roles import Does, Part
 from orch_workers.agent_link import AgentStatus, socket_path
 from orch_workers.discovery.process import Process, family_pids, is_python
 from orch_workers.discovery.roles import families, given_role, inherit_from_servers, task_of
-from orch_workers.discovery.scope import is_allowed, may_profile, pod_of
+from orch_workers.discovery.scope import is_allowed, may_profile, pod_of, scope_of, subdomain_of
 from orch_workers.host import proc
 from orch_workers.host.own import OWN_PROCESS_VARIABLE, SUPERVISOR
 
@@ -237,13 +237,14 @@ def _describe(ranks: list[Process], pythons: dict[int, Process], node: str) -> l
         rank, world_size = process.place
         with contextlib.suppress(OSError, psutil.Error):
             if is_allowed(pod := pod_of(process.pid)):
-                aliases = [pod.owner] if pod and pod.owner else []
+                owner = pod.owner(subdomain_of(process.pid)) if pod else None
+                aliases = [owner] if owner else []
                 described.append(
                     RankProcess(
                         node=node,
                         pid=process.pid,
                         start_ticks=process.start_ticks,
-                        scope=pod.namespace if pod else psutil.Process(process.pid).username(),
+                        scope=scope_of(process.pid, pod),
                         pod=pod.name if pod else None,
                         names=list(dict.fromkeys(process.job_names(script) + aliases)),
                         rendezvous=process.rendezvous(node),

@@ -10,6 +10,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 NAMESPACES_VARIABLE = "ORCH_NAMESPACES"
 POD_LOGS_VARIABLE = "ORCH_POD_LOGS"
 
@@ -18,11 +20,17 @@ POD_LOGS_VARIABLE = "ORCH_POD_LOGS"
 _POD_CGROUP = re.compile(r"[/-]pod([0-9a-f][0-9a-f_-]{31,35})(?=$|[/.])")
 # Kubernetes draws a generated name's tail from these characters.
 _TAIL = "[bcdfghjklmnpqrstvwxz2456789]{5}"
+# A JobSet's pod has the name of the JobSet, that of a replicated job, and then this.
+_INDEXES = rf"-\d+-\d+-{_TAIL}"
+_SUBDOMAIN = re.compile(rb"\s[a-z0-9-]+\.([a-z0-9-]+)\.[a-z0-9-]+\.svc\.")
+_HOSTS, _HOSTS_BYTES = "/proc/{pid}/root/etc/hosts", 4096
 # How each kind of job names its pods. A worker may not ask the API server who owns one.
 _POD_NAMES = {
     "RayJob": rf"(.+?)(?:-raycluster)?-{_TAIL}-(?:head|.+-worker)(?:-{_TAIL})?",
     "PyTorchJob": r"(.+)-(?:master|worker)-\d+",
-    "TrainJob or JobSet": rf"(.+)-[a-z]\w*-\d+-\d+-{_TAIL}",
+    "TrainJob": rf"(.+?)(?:-trainer)?-node{_INDEXES}",
+    # With more dashes, the name does not show where the JobSet's ends. The pod's Job is then used.
+    "JobSet": rf"([^-]+(?:-\d[^-]*)*)-[a-z][^-]*{_INDEXES}",
     "Job": rf"(.+?)(?:-\d+)?-{_TAIL}",
 }
 
@@ -31,15 +39,35 @@ class Pod(NamedTuple):
     namespace: str
     name: str
 
-    @property
-    def owner(self) -> str | None:
-        """Return the name of the job that made it, as far as its own name shows that."""
+    def owner(self, subdomain: str | None) -> str | None:
+        """Return the name of the job that made it. A JobSet gives its own as the subdomain."""
+        if subdomain and re.fullmatch(rf"{re.escape(subdomain)}-.+{_INDEXES}", self.name):
+            return subdomain
         matches = (re.fullmatch(pattern, self.name) for pattern in _POD_NAMES.values())
         return next((match[1] for match in matches if match), None)
 
 
 def pod_of(pid: int) -> Pod | None:
     return pod_in(Path(f"/proc/{pid}/cgroup").read_bytes().decode(errors="replace"))
+
+
+def scope_of(pid: int, pod: Pod | None) -> str:
+    """Return the namespace of a process's pod, or else its user."""
+    return pod.namespace if pod else psutil.Process(pid).username()
+
+
+def subdomain_of(pid: int) -> str | None:
+    """Return the subdomain of a process's pod, which the kubelet writes in its hosts file."""
+    try:
+        # The pod may have put a pipe or a link there.
+        hosts = os.open(_HOSTS.format(pid=pid), os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        try:
+            found = _SUBDOMAIN.search(os.read(hosts, _HOSTS_BYTES))
+        finally:
+            os.close(hosts)
+    except OSError:
+        return None
+    return found[1].decode() if found else None
 
 
 def may_profile(pid: int) -> bool:

@@ -14,7 +14,7 @@ from elftools.elf.hash import GNUHashTable
 from orch_workers.injection import layouts
 from orch_workers.injection.errors import Refusal
 
-_EXTENSION = re.compile(r"\.cpython-3(\d+)([a-z]*)-([a-z0-9_]+)-linux-\w+\.so")
+_TORCH = re.compile(r"/torch/_C\.cpython-3(\d+)([a-z]*)-([a-z0-9_]+)-linux-\w+\.so")
 _LIBRARY = re.compile(r"/libpython3[^/]*\.so")
 _SYMBOLS = ("_PyRuntime", "PyRun_SimpleString")
 _PAGE_BYTES = 4096
@@ -32,11 +32,14 @@ class Build(NamedTuple):
 
     @classmethod
     def of(cls, pid: int) -> "Build":
-        """Read it from the names of the loaded extension modules, of which torch's is one."""
+        """Read it from the name of torch's extension module.
+
+        Others can mislead: torchao loads one that is named for CPython 3.10 under any Python.
+        """
         maps = Path(f"/proc/{pid}/maps").read_text(errors="replace")
-        found = {cls(int(minor), *rest) for minor, *rest in _EXTENSION.findall(maps)}
+        found = {cls(int(minor), *rest) for minor, *rest in _TORCH.findall(maps)}
         if len(found) != 1:
-            raise Refusal("its version of CPython cannot be told from the modules it has loaded")
+            raise Refusal("its version of CPython cannot be told from the torch that it has loaded")
         return found.pop()
 
     @property

@@ -13,14 +13,14 @@ from orch_analysis.schema import records
 from orch_analysis.schema.records import BusyProcess
 from orch_storage.manifest import SamplerResult
 from orch_workers.discovery.process import LOADER_WORKER
-from orch_workers.discovery.scope import is_allowed, pod_of
+from orch_workers.discovery.scope import is_allowed, pod_of, scope_of
 from orch_workers.host import proc
 from orch_workers.host.own import OWN_PROCESS_VARIABLE
 from orch_workers.samplers.base import SamplerKind, Site, Target, partial
 from orch_workers.samplers.table import Rates, Reading, Table, TableSampler
 
 _BUSIEST_KEPT = 8
-_HIDDEN = "a process outside this namespace"
+_HIDDEN = "a process of another user or namespace"
 _BUSY_CORES = 0.05
 
 
@@ -89,7 +89,8 @@ class SystemSampler(TableSampler):
             with contextlib.suppress(OSError, psutil.Error):
                 process = psutil.Process(pid)
                 owner, used = self._owner(process), round(cores[pid], 2)
-                shown = shown_as(self.site, pid) if owner == "other" else (pid, _name(pid))
+                is_ours = owner == "job" or (owner == "orch" and _is_like_us(process))
+                shown = (pid, _name(pid)) if is_ours else shown_as(self.site, pid)
                 busiest.append(
                     BusyProcess(pid=shown[0], name=shown[1], cpu_cores=used, owner=owner)
                 )
@@ -110,9 +111,14 @@ def shown_as(site: Site, pid: int) -> tuple[int, str]:
     """Return the pid and the name of another process, if the job's own team may know of it."""
     with contextlib.suppress(OSError, psutil.Error):
         pod, scopes = pod_of(pid), {target.process.scope for target in site.targets.values()}
-        if is_allowed(pod) and (pod is None or pod.namespace in scopes):
+        if is_allowed(pod) and scope_of(pid, pod) in scopes:
             return pid, _name(pid)
     return 0, _HIDDEN
+
+
+def _is_like_us(process: psutil.Process) -> bool:
+    """Return whether it has this worker's user and pod, as another team's own orch has not."""
+    return process.uids().real == os.getuid() and pod_of(process.pid) == pod_of(os.getpid())
 
 
 def _name(pid: int) -> str:

@@ -160,11 +160,35 @@ def test_a_worker_finds_only_its_namespaces(rank, monkeypatch, listed, namespace
         ("llama-7b-v9bq4-gpu-group-worker-s2m8z", "llama-7b"),
         ("llama-7b-1-x7k2q", "llama-7b"),
         ("llama-7b-x7k2q", "llama-7b"),
+        ("llama-7b-trainer-node-0-3-x7k2q", "llama-7b"),
+        ("llama-7b-workers-0-3-x7k2q", "llama-7b"),
+        ("llama-gpu-workers-0-3-x7k2q", "llama-gpu-workers-0"),
         ("notebook", None),
     ],
 )
 def test_a_pods_name_shows_its_job(name, owner):
-    assert scope.Pod("vision", name).owner == owner
+    assert scope.Pod("vision", name).owner(None) == owner
+
+
+@pytest.mark.parametrize(
+    ("subdomain", "owner"),
+    [("llama", "llama"), ("llama-gpu", "llama-gpu"), ("shared", "llama-gpu-workers-0")],
+)
+def test_a_jobset_is_told_from_its_replicated_job_by_the_subdomain(
+    rank, monkeypatch, tmp_path, subdomain, owner
+):
+    host = "llama-gpu-workers-0-3"
+    (tmp_path / "hosts").write_text(
+        "# Kubernetes-managed hosts file.\n127.0.0.1\tlocalhost\n"
+        f"10.0.0.7\t{host}.{subdomain}.vision.svc.cluster.local\t{host}\n"
+    )
+    monkeypatch.setattr(scope, "_HOSTS", str(tmp_path / "hosts"))
+    monkeypatch.setattr(psutil, "pids", lambda: [rank.pid])
+    monkeypatch.setattr(scope, "pod_in", lambda _: scope.Pod("vision", f"{host}-x7k2q"))
+
+    [found] = find_ranks("node")
+
+    assert found.names[-1] == owner
 
 
 def test_a_rank_has_its_pod_and_answers_to_the_job_that_made_it(rank, monkeypatch):
@@ -192,16 +216,40 @@ def test_doctor_names_a_pod_that_the_kernel_hides(rank, monkeypatch):
 def test_a_busy_process_is_named_only_to_its_own_namespace(rank, monkeypatch, namespace, is_named):
     monkeypatch.setenv("ORCH_NAMESPACES", "vision,bank")
     monkeypatch.setattr(scope, "pod_in", lambda _: namespace and scope.Pod(namespace, "pod"))
-    monkeypatch.setattr(system, "_cpu_by_process", lambda: {rank.pid: 100})
+
+    busy = busiest(monkeypatch, rank.pid, job_scope="vision")
+
+    assert (busy.pid == rank.pid, "python" in busy.name) == (is_named, is_named)
+
+
+@pytest.mark.parametrize(("user", "is_named"), [(getpass.getuser(), True), ("someone", False)])
+def test_outside_pods_a_process_is_named_only_to_its_own_user(rank, monkeypatch, user, is_named):
+    monkeypatch.setattr(scope, "pod_in", lambda _: None)
+
+    busy = busiest(monkeypatch, rank.pid, job_scope=user)
+
+    assert (busy.pid == rank.pid, "python" in busy.name) == (is_named, is_named)
+
+
+def test_another_users_orch_is_not_named(rank, monkeypatch):
+    monkeypatch.setattr(scope, "pod_in", lambda _: None)
+    monkeypatch.setattr(psutil.Process, "environ", lambda _: {system.OWN_PROCESS_VARIABLE: "1"})
+    monkeypatch.setattr(os, "getuid", lambda: os.geteuid() + 1)
+
+    busy = busiest(monkeypatch, rank.pid, job_scope="someone")
+
+    assert (busy.owner, busy.pid) == ("orch", 0)
+
+
+def busiest(monkeypatch, pid, job_scope):
+    monkeypatch.setattr(system, "_cpu_by_process", lambda: {pid: 100})
     sampler = object.__new__(system.SystemSampler)
-    target = mock.Mock(process=mock.Mock(pid=0, scope="vision"))
+    target = mock.Mock(process=mock.Mock(pid=0, scope=job_scope))
     vars(sampler).update(
         site=mock.Mock(targets={0: target}),
         _began_s=time.monotonic() - 1,
         _cpu_before={},
         _ranks=[],
     )
-
     [busy] = sampler._busiest()
-
-    assert (busy.pid == rank.pid, "python" in busy.name) == (is_named, is_named)
+    return busy

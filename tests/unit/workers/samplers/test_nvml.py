@@ -8,6 +8,7 @@ import pytest
 
 from orch_analysis.reduce.metrics import reduce_node
 from orch_analysis.schema import records
+from orch_workers.samplers import system
 from orch_workers.samplers.gpus import COUNTERS
 from orch_workers.samplers.nvml import NvmlSampler
 from tests.support.nvml import FIRST_GPU, SECOND_GPU, counters_of
@@ -59,6 +60,15 @@ def test_performance_counters_are_read_where_the_gpu_has_them(gpus):
     assert metrics["fp32_pct"].mean < 5
     assert {gpus[SECOND_GPU].metrics[name] for name in COUNTERS} == {None}
     assert gpus[SECOND_GPU].unavailable["tensor_pct"] == "Not Supported"
+
+
+def test_another_users_process_on_the_gpu_has_no_name_or_pid(monkeypatch, request):
+    monkeypatch.setattr(system, "scope_of", lambda pid, pod: "someone else")
+
+    (other,) = request.getfixturevalue("gpus")[FIRST_GPU].other_processes
+
+    assert (other.pid, other.memory_bytes) == (0, 5 << 30)
+    assert "another user" in other.name
 
 
 def test_other_processes_are_listed_only_where_the_ranks_can_be_told_from_them(gpus):
