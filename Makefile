@@ -4,6 +4,7 @@ TORCH ?= torch==2.13.0
 DEVICE ?= cuda
 GPU_PYTHON ?= 3.12
 OUT ?= gpu-check
+QUIET := -qq
 SOURCES := agent analysis storage workers orchestrator
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
@@ -16,9 +17,10 @@ setup: .venv/installed
 
 # An old pip takes minutes to resolve s3fs beside boto3.
 .venv/installed: pyproject.toml
+	@echo 'Installing orch, torch and the test tools into .venv. The first time, this takes minutes.'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -qq --upgrade pip
-	$(BIN)/pip install -qq '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install $(QUIET) '$(TORCH)' --editable '.[dev]'
 	touch $@
 
 minio:
@@ -33,11 +35,13 @@ prometheus:
 	  mkdir -p .tools/prometheus && cd .tools/prometheus && \
 	  apt-get download -qq prometheus && dpkg-deb --extract *.deb . && rm *.deb; }
 
+demo: QUIET :=
 demo: setup
 	$(BIN)/orch demo
 
 test: setup
 	@scripts/conda-tool minio minio-server || echo "No MinIO: moto's server will stand in for it."
+	@scripts/conda-tool helm kubernetes-helm || echo "No Helm: the chart's tests will fail."
 	$(PYTEST) -m 'not slow'
 
 test-slow: setup minio prometheus

@@ -105,9 +105,11 @@ worker:
   podLogsDir: /var/log/pods
   # Recordings wait here until the store has them.
   spool:
-    sizeLimit: 20Gi
-    # A folder on the node to use instead. It has no limit, and outlives the worker's pod.
+    # A folder on the node, which outlives the worker's pod. Default: /var/lib/orch/NAMESPACE/RELEASE.
     hostPath: ""
+    # Use the pod's own disk instead, up to sizeLimit. A replaced worker then loses what waits there.
+    emptyDir: false
+    sizeLimit: 20Gi
 
 # Used while store.url is empty.
 minio:

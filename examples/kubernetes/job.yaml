@@ -37,7 +37,7 @@ spec:
           emptyDir: {}
       initContainers:
         - name: orch-agent
-          image: orch:0.1.0
+          image: orch:0.2.0
           args: [copy-agent, /orch]
           volumeMounts:
             - {name: orch-agent, mountPath: /orch}
@@ -50,7 +50,7 @@ spec:
             capabilities: {drop: [ALL]}
       containers:
         - name: train
-          image: orch-example:0.1.0
+          image: orch-example:0.2.0
           command:
             - torchrun
             - --nnodes=2

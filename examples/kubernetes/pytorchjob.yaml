@@ -16,6 +16,6 @@ spec:
         spec:
           containers:
             - name: pytorch
-              image: orch-example:0.1.0
+              image: orch-example:0.2.0
               command: [torchrun, /app/train.py]
     Worker: *replica

@@ -11,7 +11,7 @@ spec:
   runtimeRef:
     name: torch-distributed
   trainer:
-    image: orch-example:0.1.0
+    image: orch-example:0.2.0
     numNodes: 2
     numProcPerNode: 1
     command: [torchrun, /app/train.py]

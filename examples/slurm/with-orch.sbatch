@@ -5,7 +5,7 @@
 #   source orch-JOBID.env && orch profile --job train
 #
 # If orch fails, the training goes on.
-# Run under Slurm 22.05, except for the making of the state folder, which tests run with stand-ins.
+# Run under Slurm 22.05, except for the handling of the state folder, which tests run with stand-ins.
 set -u
 
 random_hex() { od -An -N"$1" -tx1 /dev/urandom | tr -d ' \n'; }
@@ -37,7 +37,8 @@ rm -f "$settings"
 (umask 077 && set -o noclobber &&
     echo "export ORCH_ADDRESS=http://$head:$api_port ORCH_TOKEN=$token" >"$settings")
 
-ORCH_TOKEN=$token on_each_node bash -c '
+# Ray's token runs any code on the nodes, so it is another one, and is written nowhere.
+ORCH_TOKEN=$token ORCH_RAY_TOKEN=$(random_hex 32) on_each_node bash -c '
     up=(orch up --foreground --node-name "$SLURMD_NODENAME")
     if [ "$SLURMD_NODENAME" = "$1" ]; then
         exec "${up[@]}" --host 0.0.0.0 --port "$2" --ray-port "$3"
@@ -48,6 +49,19 @@ ORCH_TOKEN=$token on_each_node bash -c '
 srun --overlap orch run --job "$SLURM_JOB_NAME" -- "$@"
 status=$?
 
-on_each_node bash -c 'orch down && rm -rf "$ORCH_STATE_DIR"'
+# What the store did not take is moved off the nodes. A node that cannot move it keeps its folder.
+unsent=$SLURM_SUBMIT_DIR/orch-$SLURM_JOB_ID-unsent
+on_each_node bash -c '
+    orch down || exit
+    for recording in "$ORCH_STATE_DIR"/spool/*/; do
+        [ -d "$recording" ] || continue
+        (umask 077 && mkdir -p "$1/spool") && mv "$recording" "$1/spool/" || exit
+    done
+    rm -rf "$ORCH_STATE_DIR"
+' _ "$unsent"
+if [ -d "$unsent" ]; then
+    echo "The store did not take all recordings. Once it works, this uploads and merges them:" >&2
+    printf '  ORCH_STATE_DIR=%q orch up --foreground --store %q\n' "$unsent" "$ORCH_STORE" >&2
+fi
 rm -f "$settings"
 exit $status

@@ -16,6 +16,7 @@
 {{- fail "store.endpoint is set without store.url. Set store.url too, such as s3://BUCKET." }}
 {{- end }}
 - {name: AWS_ENDPOINT_URL, value: "http://{{ include "orch.host" (list . "minio") }}:9000"}
+- {name: ORCH_PRIVATE_STORE, value: "true"}
 {{- else if .Values.store.endpoint }}
 - {name: AWS_ENDPOINT_URL, value: {{ quote .Values.store.endpoint }}}
 {{- end }}

@@ -1,6 +1,8 @@
 {{- $component := list . "worker" -}}
 {{- $worker := .Values.worker -}}
 {{- $placement := pick $worker "nodeSelector" "tolerations" "affinity" -}}
+{{- /* A folder for each release, since another's worker would upload to another store. */ -}}
+{{- $spool := $worker.spool.hostPath | default (printf "/var/lib/orch/%s/%s" .Release.Namespace .Release.Name) -}}
 {{- if $worker.tolerateAllTaints -}}
 {{- $_ := set $placement "tolerations" (list (dict "operator" "Exists")) -}}
 {{- end -}}
@@ -22,6 +24,8 @@ spec:
     spec:
       # To see other pods' processes.
       hostPID: true
+      # To finish and upload the open recordings.
+      terminationGracePeriodSeconds: 60
       serviceAccountName: {{ include "orch.serviceAccount" . }}
       {{- include "orch.pod" . | nindent 6 }}
       {{- include "orch.placement" $placement | nindent 6 }}
@@ -91,6 +95,9 @@ spec:
             - {name: nvidia-driver, mountPath: /usr/local/nvidia, readOnly: true}
             {{- end }}
             {{- include "orch.nodeMounts" . | nindent 12 }}
+            {{- if not $worker.spool.emptyDir }}
+            - {name: spool, mountPath: /var/lib/orch/spool}
+            {{- end }}
       volumes:
         - name: pod-logs
           hostPath: {path: {{ quote $worker.podLogsDir }}, type: Directory}
@@ -100,9 +107,9 @@ spec:
           hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
         {{- end }}
         - name: state
-          {{- if $worker.spool.hostPath }}
-          hostPath: {path: {{ quote $worker.spool.hostPath }}, type: DirectoryOrCreate}
-          {{- else }}
           emptyDir: {{ pick $worker.spool "sizeLimit" | toJson }}
-          {{- end }}
+        {{- if not $worker.spool.emptyDir }}
+        - name: spool
+          hostPath: {path: {{ print $spool "/spool" | clean | quote }}, type: DirectoryOrCreate}
+        {{- end }}
         {{- include "orch.nodeVolumes" . | nindent 8 }}

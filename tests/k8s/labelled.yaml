@@ -12,7 +12,7 @@ spec:
       configMap: {name: script}
   containers:
     - name: train
-      image: orch-example:0.1.0
+      image: orch-example:0.2.0
       command: [python, /script/slowing.py]
       env:
         - {name: OMP_NUM_THREADS, value: "1"}

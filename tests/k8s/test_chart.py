@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -35,9 +34,7 @@ EVERYTHING = {
 
 
 def helm(*args, values=None, chart=CHART):
-    if HELM is None:
-        assert not os.environ.get("CI"), "CI needs helm: run `make helm`"
-        pytest.skip("helm was not found: run `make helm`")
+    assert HELM, "helm was not found: run `make helm`, or put it on PATH"
     command = [HELM, *args, chart, "--values", "-"]
     return subprocess.run(command, input=json.dumps(values or {}), capture_output=True, text=True)
 
@@ -97,9 +94,26 @@ def test_the_worker_has_two_capabilities_and_no_other_privilege(default):
     assert not context["privileged"]
     assert [key for key in worker if key.startswith("host")] == ["hostPID"]
     assert [v["hostPath"]["path"] for v in worker["volumes"] if "hostPath" in v] == [
-        "/var/log/pods"
+        "/var/log/pods",
+        "/var/lib/orch/tools/orch/spool",
     ]
     assert not any("Role" in key for key in default)
+
+
+def test_recordings_outlive_a_workers_pod_unless_that_is_turned_off(default):
+    def spools(objects):
+        worker = pods(objects)["worker"]
+        on_node = {volume["name"] for volume in worker["volumes"] if "hostPath" in volume}
+        mounts = container(worker)["volumeMounts"]
+        return [m["mountPath"] for m in mounts if m["name"] in on_node and not m.get("readOnly")]
+
+    assert spools(default) == [env(pods(default)["worker"])["ORCH_STATE_DIR"] + "/spool"]
+    assert spools(render({"worker": {"spool": {"emptyDir": True}}})) == []
+
+
+def test_only_the_bundled_minio_is_marked_as_giving_no_links(default):
+    assert env(pods(default)["controller"])["ORCH_PRIVATE_STORE"] == "true"
+    assert "ORCH_PRIVATE_STORE" not in env(pods(render(S3))["controller"])
 
 
 def test_every_pod_is_confined_and_limited(default):
@@ -193,7 +207,7 @@ def test_optional_values_reach_the_worker():
     assert env(worker)["AWS_CA_BUNDLE"] == "/ca/a: b.pem"
     assert worker["runtimeClassName"] == "nvidia"
     volumes = {volume["name"]: volume for volume in worker["volumes"]}
-    assert volumes["state"]["hostPath"]["path"] == "/scratch/orch"
+    assert volumes["spool"]["hostPath"]["path"] == "/scratch/orch/spool"
     assert volumes.keys() == {mount["name"] for mount in container(worker)["volumeMounts"]}
 
 

@@ -8,7 +8,7 @@ spec:
   terminationGracePeriodSeconds: 1
   containers:
     - name: train
-      image: orch-example:0.1.0
+      image: orch-example:0.2.0
       command: [torchrun, --nproc-per-node=2, --master-addr=127.0.0.1, /app/train.py]
       env:
         - {name: GLOO_SOCKET_IFNAME, value: lo}

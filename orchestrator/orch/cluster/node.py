@@ -82,7 +82,8 @@ class RayNode:
             self._node = Node(params, head=is_head, shutdown_at_exit=False, spawn_reaper=True)
         except ray.exceptions.AuthenticationError:
             raise OrchError(
-                "The head refused this node. Set the head's ORCH_RAY_TOKEN, or else ORCH_TOKEN."
+                "The head refused this node. Set ORCH_RAY_TOKEN as on the head, or to what the "
+                "file ray-token in the head's state folder holds."
             ) from None
 
     def dead_process(self) -> str | None:

@@ -1,6 +1,5 @@
 """Turns the flags and secrets of `orch up` into a plan, and checks them."""
 
-import hmac
 import ipaddress
 import os
 import re
@@ -26,6 +25,7 @@ API_PORT = 8790
 # Not Ray's usual port, which the job's own Ray may have.
 RAY_PORT = 6380
 
+_API_TOKEN_FILE, _RAY_TOKEN_FILE = "token", "ray-token"
 _NODE_NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
 _ALLOWING = ("any_process", "allow_inject")
 _WATCHING = ("watch", "webhook", "capture_budget", "cool_down", "retain")
@@ -63,7 +63,7 @@ def make_plan(options: UpOptions) -> UpPlan:
     settings = load_settings(store=options.store, webhook=options.webhook)
     if options.join is not None:
         head = network.split("--join", options.join, RAY_PORT)
-        return UpPlan(node=_node(options, head, settings.token), controller=None)
+        return UpPlan(node=_node(options, head), controller=None)
 
     watching = _watching(options, settings.webhook)
     certificate, key = _tls_files(settings)
@@ -92,7 +92,7 @@ def make_plan(options: UpOptions) -> UpPlan:
         ray_address=network.join(*head),
         watching=watching,
     )
-    node = None if options.ray_address else _node(options, head, token)
+    node = None if options.ray_address else _node(options, head)
     return UpPlan(node=node, controller=controller)
 
 
@@ -130,7 +130,7 @@ def _watching(options: UpOptions, webhook: str | None) -> WatchOptions:
     return found
 
 
-def _node(options: UpOptions, head: tuple[str, int], api_token: str | None) -> NodePlan:
+def _node(options: UpOptions, head: tuple[str, int]) -> NodePlan:
     is_head = options.join is None
     return NodePlan(
         is_head=is_head,
@@ -138,7 +138,7 @@ def _node(options: UpOptions, head: tuple[str, int], api_token: str | None) -> N
         ip=head[0] if is_head else options.node_ip,
         name=options.node_name or socket.gethostname(),
         has_worker=not options.no_worker,
-        token=ray_token(api_token),
+        token=ray_token(is_head=is_head),
     )
 
 
@@ -159,35 +159,41 @@ def _check(options: UpOptions) -> None:
 
 
 def api_token(given: str | None) -> str:
-    """Return the API's token. A generated one is saved, so nodes that share a home have it."""
-    if token := _clean_token("ORCH_TOKEN", given) or _saved_token():
+    """Return the API's token: the given one, or else one that is made once and saved."""
+    return _clean_token("ORCH_TOKEN", given) or _saved(_API_TOKEN_FILE) or _new(_API_TOKEN_FILE)
+
+
+def ray_token(*, is_head: bool) -> str:
+    """Return Ray's token. It runs any code on every node, so it owes nothing to the API's.
+
+    A head that is given none makes one and saves it, so nodes that share its home have it.
+    """
+    given = _clean_token(RAY_TOKEN_VARIABLE, os.environ.get(RAY_TOKEN_VARIABLE))
+    if token := given or _saved(_RAY_TOKEN_FILE):
         return token
-    token = secrets.token_hex(32)
-    _token_path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with os.fdopen(os.open(_token_path(), os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-        print(token, file=file)
-    return token
+    if is_head:
+        return _new(_RAY_TOKEN_FILE)
+    raise InputError(
+        f"A node needs its head's secret, which is not ORCH_TOKEN. Set {RAY_TOKEN_VARIABLE} as on "
+        f"the head, or to what the file {_RAY_TOKEN_FILE} in the head's state folder holds."
+    )
 
 
 def token_file(token: str) -> str | None:
     """Return the file in which this token is saved, if it is."""
-    return str(_token_path()) if _saved_token() == token else None
+    names = (name for name in (_API_TOKEN_FILE, _RAY_TOKEN_FILE) if _saved(name) == token)
+    return next((str(state_dir() / name) for name in names), None)
 
 
-def ray_token(api: str | None) -> str:
-    """Return Ray's token, with which one can run any code on every node."""
-    if token := _clean_token(RAY_TOKEN_VARIABLE, os.environ.get(RAY_TOKEN_VARIABLE)):
-        return token
-    if secret := _clean_token("ORCH_TOKEN", api) or _saved_token():
-        return hmac.new(secret.encode(), b"ray", "sha256").hexdigest()
-    raise InputError(
-        f"A node needs its head's secret. Set {RAY_TOKEN_VARIABLE} if the head has it set, "
-        "or else ORCH_TOKEN."
-    )
+def _new(name: str) -> str:
+    token = secrets.token_hex(32)
+    with os.fdopen(os.open(state_dir() / name, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+        print(token, file=file)
+    return token
 
 
-def _saved_token() -> str:
-    path = _token_path()
+def _saved(name: str) -> str:
+    path = state_dir() / name
     return _clean_token(str(path), path.read_text(errors="replace")) if path.exists() else ""
 
 
@@ -196,7 +202,3 @@ def _clean_token(source: str, text: str | None) -> str:
     if not (token.isascii() and token.isprintable()):
         raise InputError(f"{source} may hold only printable ASCII. Try `openssl rand -hex 32`.")
     return token
-
-
-def _token_path() -> Path:
-    return state_dir() / "token"

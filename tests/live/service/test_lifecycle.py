@@ -16,6 +16,7 @@ import pytest
 
 from orch.cluster.environment import ray_environment
 from orch.daemon.options import ray_token
+from orch.errors import InputError
 from tests.support.processes import end_tree, is_alive, orch, orch_json, wait_for
 from tests.support.service import LightJob
 
@@ -51,9 +52,10 @@ def test_up_runs_in_the_background_until_down(state, tmp_path):
     everything = started(state)
 
     assert facts["address"].startswith("http://127.0.0.1:")
-    assert Path(facts["token_file"]).stat().st_mode & 0o077 == 0
+    api_token, nodes_token = (Path(facts[key]) for key in ("token_file", "ray_token_file"))
+    assert (api_token.stat().st_mode | nodes_token.stat().st_mode) & 0o077 == 0
     assert orch_json("ready")["ready"]
-    stranger = {"ORCH_STATE_DIR": str(tmp_path / "stranger"), "ORCH_TOKEN": "another"}
+    stranger = {"ORCH_STATE_DIR": str(tmp_path / "stranger"), "ORCH_RAY_TOKEN": "another"}
     assert "refused this node" in orch("up", "--join", facts["join"], env=stranger, status=1).stderr
 
     assert orch_json("down") == {"stopped": True}
@@ -156,12 +158,19 @@ def test_bad_flags_are_refused_before_anything_starts(state, flags, said):
         assert said in orch("up", *words, status=2).stderr
 
 
-def test_rays_token_follows_the_apis_unless_it_has_its_own(state, monkeypatch):
-    assert ray_token("secret") == ray_token(" secret\r\n") != "secret"
-    assert ray_token("secret") != ray_token("other")
+def test_rays_token_owes_nothing_to_the_apis(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORCH_TOKEN", "secret")
+    made = []
+    for head in ("one", "other"):
+        monkeypatch.setenv("ORCH_STATE_DIR", str(tmp_path / head))
+        with pytest.raises(InputError, match="Set ORCH_RAY_TOKEN"):
+            ray_token(is_head=False)
+        made.append(ray_token(is_head=True))
 
-    monkeypatch.setenv("ORCH_RAY_TOKEN", "its own")
-    assert ray_token("secret") == "its own"
+    assert made[0] != made[1]
+    assert ray_token(is_head=True) == ray_token(is_head=False) == made[1]
+    monkeypatch.setenv("ORCH_RAY_TOKEN", " its own\r\n")
+    assert ray_token(is_head=True) == ray_token(is_head=False) == "its own"
 
 
 def test_schedules_are_refused_with_no_controller(state):

@@ -9,7 +9,10 @@ from pathlib import Path
 import pytest
 
 import orch
+from orch_storage.manifest import NodeOutcome
+from orch_workers.worker import Worker
 from tests.support.processes import end_tree, wait_for
+from tests.unit.workers.capture.test_spool import spool_with_a_file
 
 EXAMPLES = Path(__file__).parents[3] / "examples/slurm"
 # Each runs its command on this machine. What a container would mount at /orch is left in MOUNTED.
@@ -115,6 +118,30 @@ def test_the_state_folder_is_private_new_for_each_job_and_removed(sbatch):
     assert modes == ("700", "700")
     assert folders[0] != folders[1]
     assert not any(Path(folder).exists() for folder in folders)
+
+
+def test_a_recording_that_the_store_did_not_take_outlives_the_job(sbatch, tmp_path):
+    spool = spool_with_a_file(tmp_path)
+    spool.seal(NodeOutcome(node="n", ranks=[], artifacts=spool.artifacts()))
+    spool.close()
+    training = 'mv "$1" "$ORCH_STATE_DIR" && echo "$ORCH_STATE_DIR"'
+
+    job = sbatch("with-orch.sbatch", "sh", "-c", training, "_", tmp_path / "spool")
+
+    assert job.returncode == 0 and not Path(job.stdout.strip()).exists(), job.stderr
+    assert f"ORCH_STATE_DIR={tmp_path}/orch-7-unsent orch up" in job.stderr
+    assert Worker("login", tmp_path / "orch-7-unsent" / "spool").unfinished().sessions == []
+    assert list(tmp_path.glob("store/me/job/*/node-n/outcome.json"))
+
+
+def test_the_settings_file_does_not_open_ray(sbatch, tmp_path):
+    up = f'[[ $1 == up ]] && echo "$ORCH_TOKEN $ORCH_RAY_TOKEN" >{tmp_path}/tokens\n'
+    training = "until [ -s $0/tokens ]; do sleep 0.05; done; cat $0/orch-7.env; env"
+
+    job = sbatch("with-orch.sbatch", "sh", "-c", training, tmp_path, orch=up + STAND_INS["orch"])
+
+    api_token, ray_token = (tmp_path / "tokens").read_text().split()
+    assert api_token in job.stdout and ray_token not in job.stdout
 
 
 def test_training_goes_on_without_orch_if_the_state_folder_cannot_be_made(sbatch):

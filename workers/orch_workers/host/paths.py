@@ -10,7 +10,7 @@ from orch_analysis.errors import InputError
 
 # Ray's own processes run with a private home. This variable holds the user's.
 REAL_HOME_VARIABLE = "ORCH_REAL_HOME"
-_PARTS = ("agents", "controllers", "hosts", "spool", "token")
+_PARTS = ("agents", "controllers", "hosts", "ray-token", "spool", "token")
 
 
 def restore_home() -> None:

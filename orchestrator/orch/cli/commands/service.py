@@ -108,9 +108,17 @@ def _announce(plan: "UpPlan", as_json: bool) -> None:
         "token_file": api and token_file(api.token),
         "store": api and api.store_url,
         "join": node and network.join(*node.head),
+        "ray_token_file": node and token_file(node.token),
         "node": node and node.name,
     }
-    labels = ("API and live page", "Token in", "Store", "Nodes join at", "This node")
+    labels = (
+        "API and live page",
+        "Token in",
+        "Store",
+        "Nodes join at",
+        "Ray token in",
+        "This node",
+    )
     shown = [(label, str(v)) for label, v in zip(labels, facts.values(), strict=True) if v]
     emit(facts, as_json, lambda: terminal().labelled(shown))
     sys.stdout.flush()
