@@ -4,34 +4,26 @@ For S3, the credentials and the endpoint come from the standard AWS settings.
 """
 
 import contextlib
-import functools
 import os
+import secrets
 import shutil
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import fsspec
 
-from orch_storage import layout
+from orch_storage import layout, s3
 from orch_storage.errors import ForbiddenError, NotFoundError, StoreError
 from orch_storage.files import whole_file
 
 MAX_LINK_S = 7 * 86_400
 
-_EXTRAS = {"gs": "gcs", "gcs": "gcs", "abfs": "azure", "az": "azure"}
+# The chart sets this for its bundled MinIO.
+_PRIVATE_VARIABLE = "ORCH_PRIVATE_STORE"
+_EXTRAS = {"gs": "gcs", "gcs": "gcs", "abfs": "azure", "abfss": "azure", "az": "azure"}
 _TIMEOUT_S = 12
 _SLOWEST_BYTES_PER_S = 1 << 20
-_S3_CONFIG: dict[str, Any] = {
-    "connect_timeout": 3,
-    "read_timeout": 10,
-    "retries": {"total_max_attempts": 2},
-    "signature_version": "s3v4",
-    # Older S3-compatible servers reject the checksums that botocore now adds by default.
-    "request_checksum_calculation": "when_required",
-    "response_checksum_validation": "when_required",
-}
 
 
 class Store:
@@ -43,9 +35,10 @@ class Store:
             if self.is_local:
                 self._fs, self._root = fsspec.filesystem("file"), self.url
             elif self._is_s3:
-                self._fs, self._root = _s3_filesystem(), self.url.partition("://")[2]
+                self._fs, self._root = s3.filesystem(), self.url.partition("://")[2]
             else:
-                self._fs, root = fsspec.core.url_to_fs(self.url)
+                # gcsfs and adlfs would never see what other processes write.
+                self._fs, root = fsspec.core.url_to_fs(self.url, use_listings_cache=False)
                 self._root = root.rstrip("/")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,15 +49,17 @@ class Store:
 
     def check(self) -> None:
         """Raise StoreError unless the store takes writes. A missing bucket may be created."""
-        # Always the same key, or they would pile up where there is no right to delete.
-        probe = f"{layout.PROBES}/write"
+        # One key, or they would pile up where there is no right to delete. GCS, however, takes
+        # one write a second to a key, and every node may check at once.
+        name = "write" if self._is_s3 or self.is_local else secrets.token_hex(8)
+        probe = f"{layout.PROBES}/{name}"
         try:
             self.write(probe, b"")
         except NotFoundError:
             if not self._is_s3:
                 raise
             with self._explained("make the bucket of"):
-                _create_bucket(self._root.partition("/")[0])
+                s3.create_bucket(self._root.partition("/")[0])
             self.write(probe, b"")
         # Sessions need no right to delete.
         with contextlib.suppress(StoreError):
@@ -146,14 +141,14 @@ class Store:
             return Path(self._path(key)).as_uri()
         if not self._is_s3:
             raise StoreError(f"Only S3 stores give links. Download the session from {self.url}.")
+        if os.environ.get(_PRIVATE_VARIABLE):
+            raise StoreError(
+                "Only orch's own pods reach the bundled MinIO, so a link to it would not open. Use "
+                "`orch open` or the live page, or set the chart's store.url to a bucket."
+            )
         bucket, _, object_key = self._path(key).partition("/")
         with self._explained("sign a link to", key):
-            target = {"Bucket": bucket, "Key": object_key}
-            client = _s3_client()
-            # botocore has no public name for when temporary credentials end.
-            if ends := getattr(client._get_credentials(), "_expiry_time", None):
-                expires_s = max(min(expires_s, int(ends.timestamp() - time.time())), 1)
-            return str(client.generate_presigned_url("get_object", target, expires_s))
+            return s3.sign(bucket, object_key, expires_s)
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}".rstrip("/")
@@ -198,8 +193,17 @@ class Store:
         advice = f"Check {settings}"
         if isinstance(error, ImportError) and (extra := _EXTRAS.get(self.url.partition(":")[0])):
             advice = f"Run `pip install 'orch-profiler[{extra}]'`"
-        kind = ForbiddenError if isinstance(error, PermissionError) else StoreError
+        kind = ForbiddenError if _is_refusal(error) else StoreError
         return kind(f"Cannot {action} the store {self.url}: {cause}. {advice}.")
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Return whether the store answered 403, which s3fs, adlfs and gcsfs each raise differently."""
+    return (
+        isinstance(error, PermissionError)
+        or getattr(error, "status_code", None) == 403
+        or (isinstance(error, OSError) and str(error).startswith("Forbidden"))
+    )
 
 
 def absolute_url(url: str) -> str:
@@ -208,44 +212,3 @@ def absolute_url(url: str) -> str:
     if "://" in url:
         return url if url.endswith("://") else url.rstrip("/")
     return str(Path(url).expanduser().absolute())
-
-
-def _s3_filesystem() -> Any:
-    """Return a file system for the current AWS settings. fsspec's own cache ignores a change."""
-    settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    return _cached_s3_filesystem(os.getpid(), settings)
-
-
-@functools.lru_cache(maxsize=4)
-def _cached_s3_filesystem(pid: int, settings: frozenset[tuple[str, str]]) -> Any:
-    # The arguments only key the cache. s3fs hangs if a forked child uses its parent's instance.
-    return fsspec.filesystem(
-        "s3",
-        skip_instance_cache=True,
-        use_listings_cache=False,
-        config_kwargs=_S3_CONFIG,
-        client_kwargs=_region(),
-    )
-
-
-def _create_bucket(bucket: str) -> None:
-    """Create the bucket, except at AWS, where a typo would claim a global name."""
-    client = _s3_client()
-    if client.meta.endpoint_url.endswith((".amazonaws.com", ".amazonaws.com.cn")):
-        raise StoreError(f"The bucket {bucket!r} does not exist. Create it, or fix ORCH_STORE.")
-    # Several processes may find it missing at once.
-    with contextlib.suppress(client.exceptions.BucketAlreadyOwnedByYou):
-        client.create_bucket(Bucket=bucket)
-
-
-def _s3_client() -> Any:
-    import boto3
-    from botocore.config import Config
-
-    return boto3.session.Session().client("s3", config=Config(**_S3_CONFIG), **_region())
-
-
-def _region() -> dict[str, str]:
-    """Return the region. botocore ignores AWS_REGION, which is all that many users set."""
-    region = os.environ.get("AWS_DEFAULT_REGION") or os.environ.get("AWS_REGION")
-    return {"region_name": region} if region else {}

@@ -72,15 +72,16 @@ def check_store(url: str, probe_key: str | None = None) -> Outcome:
         if probe_key is not None and not _holds(store, probe_key):
             fix = "Set ORCH_STORE to a bucket or a shared folder, with the same AWS_* variables."
             return "failed", f"{url} is not the same place here as on the controller.", fix
-        store.check()
+        if probe_key is None:
+            # Otherwise the controller has made the bucket, and the nodes need not share a key.
+            store.check()
         for right, use in _uses(store).items():  # noqa: B007  (the handler names it)
             use()
     except ForbiddenError as error:
-        return (
-            "failed",
-            str(error),
-            f"Grant {right} there. docs/iam-policy.json has all orch needs.",
-        )
+        fix = f"Grant {right} there. docs/iam-policy.json has all orch needs."
+        if not url.startswith("s3"):
+            fix = "Give orch the right to write, read, list and delete there."
+        return "failed", str(error), fix
     except StoreError as error:
         fix = "Give orch on this machine a route to the store, and the right to write there."
         return "failed", str(error), fix
