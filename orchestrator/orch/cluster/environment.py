@@ -7,6 +7,7 @@ import os
 import site
 from pathlib import Path
 
+from orch.cluster.leaving import NODE_FOLDER_VARIABLE
 from orch_workers.host.own import OWN_PROCESS_VARIABLE
 from orch_workers.host.paths import REAL_HOME_VARIABLE, state_dir
 
@@ -56,6 +57,7 @@ def ray_environment(folder: Path, *, token: str) -> dict[str, str]:
         "HOME": str(home),
         REAL_HOME_VARIABLE: str(Path.home()),
         "PYTHONUSERBASE": site.getuserbase(),
+        NODE_FOLDER_VARIABLE: str(folder),
         "ORCH_STATE_DIR": str(state_dir()),
         **{name: text for name, text in os.environ.items() if name.startswith(_TLS)},
         # Ray would also insist on one patch release of Python, which `orch doctor` does not.

@@ -12,9 +12,13 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orch.cluster.environment import NO_WORKER_RESOURCE
+from orch.cluster.leaving import before_leaving
 from orch.cluster.node import nodes_in_use
+from orch.cluster.recordings import OpenRecordings
 from orch.sessions.cluster import CALL_TIMEOUT_S, CALLS_AT_ONCE, Args, Cluster, Replies, T
 from orch.sessions.tasks import RemoteExecutor
+from orch_workers.agent_link import AgentStatus
+from orch_workers.capture.task import NodeTask
 from orch_workers.host import paths
 from orch_workers.monitor.node import NodeReport, Orders
 from orch_workers.worker import Worker
@@ -31,6 +35,13 @@ class WorkerActor(Worker):
     def __init__(self, node: str) -> None:
         paths.restore_home()
         super().__init__(node, paths.spool_dir())
+        self._recordings = OpenRecordings(self)
+        before_leaving(self._recordings.deliver)
+
+    def prepare(self, task: NodeTask) -> dict[int, AgentStatus | None]:
+        agents = super().prepare(task)
+        self._recordings.add(task)
+        return agents
 
     @ray.method(num_returns=2)  # type: ignore[untyped-decorator]
     def beat_and_monitor(self, orders: Orders) -> tuple[bool, NodeReport]:

@@ -11,13 +11,13 @@ import psutil
 from orch.daemon.options import UpOptions, make_plan
 from orch.daemon.plan import UpPlan
 from orch.daemon.record import Record, log_path, why_not_ready
-from orch.daemon.supervisor import Supervisor
+from orch.daemon.supervisor import LONGEST_EXIT_S, Supervisor
 from orch.errors import InputError, OrchError
 from orch_workers.host import heartbeat
 from orch_workers.host.children import kill_all, start_module
 
 _START_TIMEOUT_S = 120
-_STOP_TIMEOUT_S = 20
+_STOP_TIMEOUT_S = LONGEST_EXIT_S + 6
 
 
 def run_in_foreground(options: UpOptions, announce: Callable[[UpPlan], None]) -> None:

@@ -4,7 +4,9 @@ import contextlib
 import os
 import threading
 import time
+from pathlib import Path
 
+from orch.cluster.leaving import wait_for_worker
 from orch.cluster.node import RayNode
 from orch.daemon import network
 from orch.daemon.plan import NodePlan, UpPlan, asked_to_end, kill_own_group, log, start_logging
@@ -29,12 +31,19 @@ def _run(plan: UpPlan, own: NodePlan) -> None:
     ending = asked_to_end()
     plan.joined_marker.touch()
     if not own.is_head:
-        threading.Thread(target=_end_if_dropped, args=(own, node, ending)).start()
+        threading.Thread(target=_end_if_dropped, args=(plan, own, node, ending)).start()
     while not ending.wait(_POLL_S):
         if dead := node.dead_process():
             log.warning("Ray's %s has ended.", dead)
+            _let_worker_deliver(plan)
             return
+    _let_worker_deliver(plan)
     node.leave()
+
+
+def _let_worker_deliver(plan: UpPlan) -> None:
+    if not wait_for_worker(Path(plan.folder)):
+        log.warning("The worker did not deliver its recordings in time.")
 
 
 def _wait_for_head(head: tuple[str, int]) -> str:
@@ -50,7 +59,7 @@ def _wait_for_head(head: tuple[str, int]) -> str:
         time.sleep(1)
 
 
-def _end_if_dropped(own: NodePlan, node: RayNode, ending: threading.Event) -> None:
+def _end_if_dropped(plan: UpPlan, own: NodePlan, node: RayNode, ending: threading.Event) -> None:
     """Exit once the head has given the node up, or is a new one. Ray may take minutes to."""
     while not ending.wait(_ASK_HEAD_EVERY_S):
         if heartbeat.is_fresh():
@@ -60,6 +69,7 @@ def _end_if_dropped(own: NodePlan, node: RayNode, ending: threading.Event) -> No
             network.own_ip_towards(*own.head)
             if node.is_dropped():
                 log.warning("The head no longer knows this node.")
+                _let_worker_deliver(plan)
                 os._exit(0)
 
 

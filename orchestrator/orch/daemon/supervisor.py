@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from orch.cluster.environment import guest_environment, ray_environment
+from orch.cluster.leaving import DELIVERY_TIMEOUT_S
 from orch.daemon import addresses
 from orch.daemon.plan import UpPlan, asked_to_end, log, start_logging
 from orch.daemon.record import Record
@@ -21,7 +22,8 @@ _POLL_S, _POLL_ONCE_STARTED_S = 0.1, 1
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.5, 30
 # What has never started is most likely set up wrong. What has is restarted for ever.
 _FIRST_TRIES = 2
-_CONTROLLER_EXIT_S, _NODE_EXIT_S = 10, 4
+_CONTROLLER_EXIT_S, _NODE_EXIT_S = 10, DELIVERY_TIMEOUT_S + 4
+LONGEST_EXIT_S = _CONTROLLER_EXIT_S + _NODE_EXIT_S
 _PR_SET_CHILD_SUBREAPER = 36
 
 
