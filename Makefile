@@ -9,7 +9,7 @@ SOURCES := agent analysis storage workers orchestrator
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: setup minio helm prometheus demo test test-unit test-slow lint docs lock bench bench-faults soak test-install test-k8s
-.PHONY: bench-endings bench-compare bench-watch test-agent test-frameworks gpu-wheels gpu-check
+.PHONY: bench-endings bench-compare bench-watch test-agent test-frameworks test-trackers gpu-wheels gpu-check
 
 # Tests start orch hundreds of times, and under PYTHONDONTWRITEBYTECODE each would compile it.
 setup: .venv/installed
@@ -100,6 +100,15 @@ test-agent: setup
 
 test-frameworks: setup .tools/frameworks/installed
 	JOB_PYTHON=$(CURDIR)/.tools/frameworks/bin/python $(BIN)/pytest tests/frameworks/test_*.py
+
+.tools/trackers/installed: pyproject.toml tests/trackers/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -qq --upgrade pip
+	$(@D)/bin/pip install -qq --editable '.[mlflow,wandb]' --requirement tests/trackers/requirements.txt
+	touch $@
+
+test-trackers: .tools/trackers/installed
+	.tools/trackers/bin/pytest tests/trackers/test_*.py
 
 # These two need no `make setup`: the second runs with the GPU machine's own Python and torch.
 gpu-wheels:

@@ -3,12 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from orch_analysis import views as _views
+
 if TYPE_CHECKING:
     from orch.comparing import compare
     from orch.errors import InputError, OrchError
     from orch.sdk.client import Client
     from orch.sdk.session import Session
     from orch.sources import analyze, analyze_hang, analyze_memory, load_stacks
+    from orch.trackers import attach
     from orch_analysis.schema.compare import Comparison
     from orch_analysis.schema.findings import Finding
     from orch_analysis.schema.history import JobHistory
@@ -36,6 +39,7 @@ __all__ = [
     "analyze",
     "analyze_hang",
     "analyze_memory",
+    "attach",
     "compare",
     "load_stacks",
 ]
@@ -47,6 +51,7 @@ _NAMES_BY_MODULE = {
     "orch.sdk.client": ("Client",),
     "orch.sdk.session": ("Session",),
     "orch.sources": ("analyze", "analyze_hang", "analyze_memory", "load_stacks"),
+    "orch.trackers": ("attach",),
     "orch_analysis.schema.compare": ("Comparison",),
     "orch_analysis.schema.findings": ("Finding",),
     "orch_analysis.schema.history": ("JobHistory",),
@@ -55,6 +60,15 @@ _NAMES_BY_MODULE = {
     "orch_analysis.schema.summary": ("Summary",),
     "orch_analysis.schema.watch": ("Incident", "Watched"),
 }
+
+
+def _notebook() -> _views.Views:
+    from orch.present import notebook
+
+    return notebook
+
+
+_views.provide(_notebook)
 
 
 def __getattr__(name: str) -> Any:

@@ -156,7 +156,6 @@ def open_source(
     address: str | None = None,
     rank_from: str | None = None,
     window: int = -1,
-    takes_files: bool = True,
 ) -> Iterator[OpenedSource]:
     """Yield the summary, digests and files of a source. Downloads last until the block ends.
 
@@ -165,7 +164,6 @@ def open_source(
             folders and URLs. A path object is never taken for an id.
         store: Where to look up an id, as for a `Client`. So is `address`.
         rank_from: How to number loose traces, as for `analyze`. So is `window`.
-        takes_files: If false, the reference must be a session, and a folder counts as a stored one.
     """
     locations = [fspath(given) for given in references if isinstance(given, str | PathLike)]
     has_session_object = len(locations) < len(references)
@@ -183,7 +181,7 @@ def open_source(
 
         if is_session_url(only):
             yield _StoredSource(locations, cleanup, rank_from, window, find)
-        elif has_session_object or not takes_files or is_session_id(only, takes_files=True):
+        elif has_session_object or is_session_id(only, takes_files=True):
             yield _StoredSource([], cleanup, rank_from, window, find)
         else:
             yield OpenedSource(locations, cleanup, rank_from, window)

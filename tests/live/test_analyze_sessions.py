@@ -39,7 +39,7 @@ def test_every_collective_is_in_the_timeline(session, tmp_path):
         return sum(e.get("name") == "gloo:all_reduce" for e in json.loads(data)["traceEvents"])
 
     raw = [gzip.decompress(session.read(key)) for key in session.files if "pt.trace" in key]
-    with open_source(session.url, takes_files=False) as source:
+    with open_source(session.url) as source:
         write_timeline_file(source.traces(), source.summary, tmp_path / "t.json")
     assert count((tmp_path / "t.json").read_bytes()) == sum(map(count, raw)) > 0
 

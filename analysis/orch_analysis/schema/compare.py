@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from orch_analysis.schema.findings import Finding, Resource
+from orch_analysis.views import Viewable
 
 Result = Literal["regression", "improvement", "same", "inconclusive"]
 Gate = Literal["passed", "failed", "undecided"]
@@ -55,7 +56,7 @@ class SideSummary(Struct, kw_only=True):
     """Whether the steps that were judged ran under a profiler."""
 
 
-class Comparison(Struct, kw_only=True):
+class Comparison(Viewable, Struct, kw_only=True):
     result: Result
     change_pct: float
     interval_pct: tuple[float, float]

@@ -12,6 +12,7 @@ from msgspec.structs import astuple
 
 from orch_analysis.schema.findings import Finding, Share
 from orch_analysis.schema.roles import Does, JobRole
+from orch_analysis.views import Viewable
 
 RANK_HISTORY = "history.json.gz"
 
@@ -250,7 +251,7 @@ class Goodput(Struct, kw_only=True):
     """The time between checkpoints that would lose least, at this job's rate of failure."""
 
 
-class JobHistory(History, kw_only=True):
+class JobHistory(Viewable, History, kw_only=True):
     """What `orch history` says about one run."""
 
     job: str = ""

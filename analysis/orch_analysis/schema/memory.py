@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from orch_analysis.schema.exports import CallNode
 from orch_analysis.schema.findings import Finding
+from orch_analysis.views import Viewable
 
 PartName = Literal[
     "weights",
@@ -75,7 +76,7 @@ class RankVerdict(Struct, kw_only=True):
     tree: CallNode | None = None
 
 
-class GpuMemory(Struct, kw_only=True):
+class GpuMemory(Viewable, Struct, kw_only=True):
     """What `orch memory` says."""
 
     findings: list[Finding] = []

@@ -16,6 +16,7 @@ from orch_analysis.schema.memory import GpuMemory
 from orch_analysis.schema.metrics import NodeSummary, ProcessSummary
 from orch_analysis.schema.roles import RoleSummary
 from orch_analysis.schema.stacks import Role
+from orch_analysis.views import Viewable
 
 SCHEMA_VERSION = 1
 MAX_COSTLIEST = 50
@@ -276,7 +277,7 @@ class Headroom(Struct, kw_only=True):
     total_bytes: int
 
 
-class Summary(Struct, kw_only=True):
+class Summary(Viewable, Struct, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     session: SessionInfo | None = None
     findings: list[Finding] = []

@@ -25,7 +25,7 @@ def print_history(history: JobHistory, console: Console) -> None:
     print_findings(terminal, Summary(findings=history.findings, step_ms=mean_ms))
     if not history.findings:
         terminal.paragraph(no_finding(history), "bold")
-    terminal.paragraph(_coverage(history))
+    terminal.paragraph(coverage(history))
     _print_time(terminal, history)
     if history.points:
         _Charts(terminal, history, _ASCII_BLOCKS if console.options.ascii_only else _BLOCKS).print()
@@ -45,7 +45,7 @@ def no_finding(history: JobHistory) -> str:
     return "No lasting slowdown, costly stall or leak shows in this run's history."
 
 
-def _coverage(history: JobHistory) -> str:
+def coverage(history: JobHistory) -> str:
     parts = [f"Job {history.job}", f"run {history.run}"]
     parts += [name_ranks(history.ranks)] if history.ranks else []
     sentences = [", ".join([*parts, counted(history.steps, "step")]) + ".", history.ending]

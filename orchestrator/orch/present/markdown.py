@@ -16,12 +16,16 @@ def as_markdown(summary: Summary) -> str:
     return "\n\n".join(filter(None, _blocks(summary)))
 
 
+def findings(summary: Summary) -> str:
+    return "\n\n".join(_finding(finding, summary) for finding in summary.findings)
+
+
 def document(title: str, notes: Iterable[str], made: Iterable[Table]) -> str:
     return "\n\n".join([f"### {_text(title)}", *map(_text, notes), *map(_table, made)])
 
 
 def _blocks(summary: Summary) -> Iterator[str]:
-    yield from (_finding(finding, summary) for finding in summary.findings)
+    yield findings(summary)
     if not summary.findings:
         yield f"### {_prose(verdict.no_finding(summary))}"
     if summary.opportunities:

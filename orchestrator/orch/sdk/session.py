@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import msgspec
 
@@ -24,6 +24,9 @@ from orch_storage.files import write_whole
 from orch_storage.manifest import Artifact, Manifest, parse_manifest
 from orch_storage.store import MAX_LINK_S
 from orch_workers.options import parse_ranks
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _POLL_S = 0.2
 _CANCEL_TIMEOUT_S = 30
@@ -43,6 +46,10 @@ class Session:
 
     def __repr__(self) -> str:
         return f"<Session {self.id} of {self.job!r}, {self.status}>"
+
+    def _repr_html_(self) -> str | None:
+        """Return the summary's view. With None, a notebook shows the `repr`."""
+        return self.summary._repr_html_() if layout.SUMMARY in self.files else None
 
     def __enter__(self) -> Self:
         return self
@@ -98,6 +105,14 @@ class Session:
                 raise OrchError(f"Session {self.id} has no summary. {why}")
             self._summary = _parse_summary(self.read(layout.SUMMARY), self.id)
         return self._summary
+
+    @property
+    def table_names(self) -> list[str]:
+        return self.summary.table_names
+
+    def table(self, name: str) -> "pa.Table":
+        """Return one of the summary's lists, such as `ranks`, as an Arrow table."""
+        return self.summary.table(name)
 
     def progress(self) -> Progress:
         return self._poll(0)

@@ -49,8 +49,8 @@ def test_loose_traces_give_their_digests(tmp_path):
 def test_a_path_hides_an_id_only_from_a_caller_that_can_use_it(tmp_path):
     kineto.write(tmp_path / "latest" / "a.json")
 
-    with open_source("latest") as files, open_source("latest", takes_files=False) as stored:
-        assert (files.summary.session, stored.summary.session.id) == (None, ID)
+    with open_source("latest") as files:
+        assert files.summary.session is None
     assert orch.Client().session("latest").id == ID
 
 

@@ -11,6 +11,7 @@ import typer
 
 import orch
 from orch.cli import values
+from orch.cli.attaching import AttachFlag, check_target, report_path
 from orch.cli.output import (
     JsonFlag,
     VerboseFlag,
@@ -51,6 +52,7 @@ def analyze(
     rank_from: RankFromFlag = None,
     window: WindowFlag = -1,
     report: ReportFlag = None,
+    attach: AttachFlag = None,
     modules: ModulesFlag = False,
     save: Annotated[bool, switch("--save", "Store the result as a session.")] = False,
     job: Annotated[
@@ -68,15 +70,19 @@ def analyze(
     import_module("orch.offline.analysis")
     gc.freeze()
     gc.enable()
-    summary = orch.analyze(
-        *paths, rank_from=rank_from, window=window, report=report, save=save, job=job, store=store
-    )
+    with report_path(report, attach) as page:
+        summary = orch.analyze(
+            *paths, rank_from=rank_from, window=window, report=page, save=save, job=job, store=store
+        )
+        if attach:
+            orch.attach(summary, attach, report=page)
     finish_with_summary(summary, as_json, verbose=verbose, with_modules=modules)
 
 
 def show(
     session: SessionArgument = "latest",
     markdown: Annotated[bool, switch("--markdown", "As Markdown, for a ticket.")] = False,
+    attach: AttachFlag = None,
     modules: ModulesFlag = False,
     store: StoreFlag = None,
     address: AddressFlag = None,
@@ -84,12 +90,15 @@ def show(
     as_json: JsonFlag = False,
 ) -> None:
     """Print a stored session's summary."""
-    from orch.sources import open_source
 
     if markdown and as_json:
         raise InputError("Give --markdown or --json, not both.")
-    with open_source(session, store=store, address=address, takes_files=False) as source:
-        summary = source.summary
+    check_target(attach)
+    with orch.Client(address, store=store) as client:
+        stored = client.session(session)
+        summary = stored.summary
+        if attach:
+            orch.attach(stored, attach)
     finish_with_summary(
         summary, as_json, verbose=verbose, as_markdown=markdown, with_modules=modules
     )

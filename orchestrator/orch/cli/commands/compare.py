@@ -6,6 +6,7 @@ import typer
 
 import orch
 from orch.cli import values
+from orch.cli.attaching import AttachFlag, report_path
 from orch.cli.output import JsonFlag, emit, terminal
 from orch.cli.values import AddressFlag, StoreFlag, switch, value
 from orch.errors import InputError
@@ -28,6 +29,7 @@ def compare(
     ] = None,
     markdown: Annotated[bool, switch("--markdown", "As Markdown, for a pull request.")] = False,
     report: Annotated[str | None, value("FILE", "Also write an HTML report.", "--report")] = None,
+    attach: AttachFlag = None,
     store: StoreFlag = None,
     address: AddressFlag = None,
     as_json: JsonFlag = False,
@@ -37,14 +39,17 @@ def compare(
 
     if markdown and as_json:
         raise InputError("Give --markdown or --json, not both.")
-    found = orch.compare(
-        [base, *(more_base or [])],
-        [candidate, *(more_candidate or [])],
-        max_regression_pct=values.percent("--max-regression", max_regression),
-        report=report,
-        store=store,
-        address=address,
-    )
+    with report_path(report, attach) as page:
+        found = orch.compare(
+            [base, *(more_base or [])],
+            [candidate, *(more_candidate or [])],
+            max_regression_pct=values.percent("--max-regression", max_regression),
+            report=page,
+            store=store,
+            address=address,
+        )
+        if attach:
+            orch.attach(found, attach, report=page)
     shown = comparison_markdown(found) if markdown else lambda: print_comparison(terminal(), found)
     emit(found, as_json, shown)
     raise typer.Exit(_EXIT_STATUS[found.gate])

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from orch.cli import values
+from orch.cli.attaching import AttachFlag, check_target
 from orch.cli.output import JsonFlag, VerboseFlag, describe, emit, finish_with_summary, note
 from orch.cli.values import AddressFlag, StoreFlag, switch, value
 from orch.errors import InputError, OrchError
@@ -36,6 +37,7 @@ def command(
     ] = None,
     keep: Annotated[int | None, value("N", "With --every, keep only the last N sessions.")] = None,
     against: Annotated[str | None, value("SESSION", "Then compare it with this one.")] = None,
+    attach: AttachFlag = None,
     kineto_config: Annotated[str | None, value("FILE", "Defaults from a libkineto.conf.")] = None,
     store: StoreFlag = None,
     address: AddressFlag = None,
@@ -55,6 +57,9 @@ def command(
         raise InputError("--keep goes with --every. `orch prune` deletes other old sessions.")
     if against is not None and (detach or every_s is not None):
         raise InputError("--against waits for the session. Use `orch compare` on it later instead.")
+    if attach is not None and (detach or every_s is not None):
+        raise InputError("--attach waits for the session. Give it to `orch show` later instead.")
+    check_target(attach)
     with Client(address, store=store) as client, ExitStack() as cleanup:
         if every_s is not None:
             made = client.schedule(job, every_s=every_s, keep=keep, **options)
@@ -66,6 +71,8 @@ def command(
             session = client.submit(job, **options)
             follow(session, to_verdict=not as_json)
             comparison = _compared(base, session.wait(), cleanup) if base else None
+            if attach:
+                _attach(session, attach)
             finish_with_summary(
                 session.summary,
                 as_json,
@@ -77,6 +84,16 @@ def command(
         session = client.start(job, detach=True, **options)
         text = f"Session {session.id} is {session.status}. End it with `orch stop {session.id}`."
         emit({"session": describe(session)}, as_json, text)
+
+
+def _attach(session: "Session", to: str) -> None:
+    from orch.trackers import attach
+
+    try:
+        attach(session, to)
+    except OrchError as error:
+        again = f"The session is stored. Try again with `orch show {session.id} --attach {to}`."
+        raise OrchError(f"{error}\n{again}") from error
 
 
 def _stored(session: "Session") -> "Summary":
