@@ -75,10 +75,11 @@ class Archive:
         until: datetime | None = None,
         limit: int | None = None,
         before: str | None = None,
+        matching: str | None = None,
     ) -> list[Manifest]:
         """Return the matching sessions, newest first. Dates are checked on ids, to save reads.
 
-        `before` is an id, such as the last of a page.
+        `before` is an id, such as the last of a page. `matching` is any part of a job's name.
         """
         if job is not None:
             prefixes: Iterable[str] = self.index.of_job(job)
@@ -94,6 +95,7 @@ class Archive:
         )
         if status is not None and status not in FINAL_STATES:
             wanted = self._leased(wanted)
+        wanted = (prefix for prefix in wanted if layout.holds(prefix.split("/")[1], matching))
         found = (m for m in self._readable(wanted) if status is None or m.state == status)
         return list(itertools.islice(found, limit and min(limit, sys.maxsize)))
 

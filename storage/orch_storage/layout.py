@@ -3,11 +3,13 @@
 The files that analysis opens by name are named in `orch_analysis.schema.records`.
 """
 
+import contextlib
 import hashlib
 import re
 import secrets
 from datetime import UTC, datetime
 from pathlib import PurePosixPath
+from urllib.parse import unquote
 
 MANIFEST = "manifest.json"
 SUMMARY = "summary.json"
@@ -75,6 +77,11 @@ def segment(name: str) -> str:
         return quoted or "%00"
     start = raw[: _MAX_SEGMENT_BYTES - 9].decode(errors="ignore")
     return f"{start}-{hashlib.sha256(raw).hexdigest()[:8]}"
+
+
+def holds(name_segment: str, text: str | None) -> bool:
+    """Return whether the name that made a segment has that text in it, in any case."""
+    return (text or "").casefold() in unquote(name_segment).casefold()
 
 
 def session_prefix(scope: str, job: str, session_id: str) -> str:
@@ -152,6 +159,17 @@ def launch_name(started: datetime, run: str) -> str:
 
 def history_folder(scope: str, job: str, launch: str) -> str:
     return f"{HISTORIES}/{segment(scope)}/{segment(job)}/{launch}"
+
+
+def run_of(launch: str) -> str:
+    return launch.rpartition("-")[2]
+
+
+def start_of(launch: str) -> datetime | None:
+    """Return the time in a launch's name. Someone may have renamed its folder."""
+    with contextlib.suppress(ValueError):
+        return datetime.strptime(f"{launch[:15]}Z", "%Y%m%d-%H%M%S%z")
+    return None
 
 
 def launch_of(history_folder: str) -> str:

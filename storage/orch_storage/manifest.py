@@ -106,6 +106,8 @@ class Manifest(BaseModel):
     reason: str | None = None
     verdict: str | None = None
     """The first finding's title, so that a listing needs no other file."""
+    headline: str | None = None
+    """With no finding, what the report says instead. That can be that there is no verdict."""
     step_ms: float | None = None
     """Likewise the step time: without the profiler, if that is known."""
     created_ns: _Moment

@@ -6,7 +6,7 @@ A file that is damaged, or from a newer orch, is skipped and kept.
 import contextlib
 import gzip
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from typing import Literal, TypeVar
@@ -65,6 +65,24 @@ def load_incidents(
             one for one in _load(store, batch, StoredIncident) if is_within(one.scope, scopes)
         ]
     return found[:limit]
+
+
+def incidents_before(
+    store: Store, before: str, job: str | None, matching: str | None
+) -> Iterator[StoredIncident]:
+    """Yield the incidents that are older than an id, newest first, reading a few at a time.
+
+    `matching` is any part of a job's name.
+    """
+    keys = [
+        key
+        for name in reversed(store.names(layout.INCIDENTS))
+        if (found := layout.SESSION_ID.match(name)) and found[0] < before
+        if layout.holds(name[found.end() + 1 :].removesuffix(".json"), matching)
+        if (key := f"{layout.INCIDENTS}/{name}") and (not job or layout.is_incident_of(key, job))
+    ]
+    for start in range(0, len(keys), _READS_AT_ONCE):
+        yield from _load(store, keys[start : start + _READS_AT_ONCE], StoredIncident)
 
 
 def save_choice(store: Store, choice: WatchedJob) -> None:

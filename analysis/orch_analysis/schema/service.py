@@ -45,6 +45,8 @@ class Job(Struct, kw_only=True):
     """In the order of their ranks."""
     roles: list[JobRole] = []
     """Empty if nothing shows what its processes do."""
+    awaits_agent: bool = False
+    """It has no agent yet, and should have one once it has imported torch."""
 
 
 class RankProgress(Struct, kw_only=True):

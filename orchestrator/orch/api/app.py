@@ -12,6 +12,7 @@ from fastapi.security import HTTPBearer
 
 from orch.api import live, metrics, routes
 from orch.api.access import Guard
+from orch.api.stored_runs import StoredRuns
 from orch.api.tokens import Tokens
 from orch.errors import InputError, OrchError, invalid_fields
 from orch.sessions.controller import Controller
@@ -35,7 +36,7 @@ def create_app(
     # FastAPI's own documentation pages load their scripts from the internet.
     app = FastAPI(title="orch", version=version("orch-profiler"), docs_url=None, redoc_url=None)
     app.state.controller, app.state.scheduler = controller, scheduler
-    app.state.watcher = watcher
+    app.state.watcher, app.state.stored_runs = watcher, StoredRuns(controller)
     app.add_middleware(Guard, tokens=Tokens(token, tokens_file))
     app.include_router(routes.probes)
     app.include_router(live.router)

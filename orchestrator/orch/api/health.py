@@ -1,6 +1,7 @@
-"""Says in a line how each job is doing, for the live page."""
+"""Says in a line how each run is doing, for the live page. It never waits for the store."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
@@ -9,55 +10,94 @@ from orch.sessions.controller import Controller
 from orch.triggers.launches import Launch
 from orch.triggers.watch import Watcher
 from orch_analysis.history.endings import outcome
+from orch_analysis.history.run import moment
 from orch_analysis.schema.service import Job
-from orch_analysis.schema.watch import Incident
+from orch_analysis.schema.watch import Ending, Incident
 from orch_analysis.verdict.alarms import HANG_S, HANG_STEPS
 from orch_analysis.wording import duration
-from orch_storage.layout import is_within
+from orch_storage import layout
 
-State = Literal["stepping", "starting", "idle", "no steps", "incident", "unknown", "ended"]
+State = Literal[
+    "stepping", "starting", "idle", "no steps", "incident", "unknown", "ended", "failed"
+]
+
+_OUT_OF_SIGHT = "It is on no node that answers."
 
 
-class JobHealth(Struct, kw_only=True):
+class RunHealth(Struct, kw_only=True):
     name: str
     scope: str
+    run: str
+    launches: list[str]
+    """Its launch's name, once it has one. With no service, each node gives it its own."""
+    started: datetime | None
     state: State
     detail: str
     running: Job | None = None
-    is_watched: bool | None = None
-    """None if this controller cannot watch."""
     incidents: list[Incident] = []
     """The open ones."""
 
 
-def job_healths(controller: Controller, watcher: Watcher | None) -> list[JobHealth]:
-    """Return the running jobs, and then those that have lately ended or left an incident open."""
-    launches = {one.run.id: one for one in watcher.launches.all.values()} if watcher else {}
-    found = [_running(job, launches.get(job.run)) for job in controller.jobs()]
+def launch_health(
+    job: str, scope: str, launches: list[str], state: State, detail: str
+) -> RunHealth:
+    """Return the health of a launch that is not running."""
+    return RunHealth(
+        name=job,
+        scope=scope,
+        run=layout.run_of(launches[0]),
+        launches=launches,
+        started=layout.start_of(launches[0]),
+        state=state,
+        detail=detail,
+    )
+
+
+def end_of(endings: Mapping[int, Ending], nodes: Mapping[int, str]) -> tuple[State, str]:
+    ended = outcome(endings, nodes)
+    return "failed" if ended.kind == "failed" else "ended", ended.sentence
+
+
+def run_healths(controller: Controller, watcher: Watcher | None) -> list[RunHealth]:
+    """Return the running runs, and then those that have lately ended or left an incident open."""
+    launches = list(watcher.launches.all.values()) if watcher else []
+    # A job that is started again can keep its run id, so the latest launch comes last.
+    launches.sort(key=lambda launch: launch.name)
+    alive = {launch.run.id: launch for launch in launches if not launch.has_ended}
+    found = [_running(job, alive.get(job.run)) for job in controller.jobs()]
     if watcher is None:
         return found
     incidents = [one.public() for one in watcher.incidents.all() if not one.closed]
-    for one in _not_running(watcher, incidents):
-        if all((one.scope, one.name) != (other.scope, other.name) for other in found):
+    by_launch = {(one.scope, name): one for one in found for name in one.launches}
+    for one in _not_running([*launches, *reversed(watcher.ended.values())], found, incidents):
+        if by_launch.setdefault((one.scope, one.launches[0]), one) is one:
             found.append(one)
-    for one in found:
-        one.is_watched = watcher.choices.is_watched(one.name, one.scope)
-        one.incidents = [i for i in incidents if (i.scope, i.job) == (one.scope, one.name)]
-        if one.incidents and one.state == "stepping":
-            one.state = "incident"
-    return [one for one in found if is_within(one.scope, controller.archive.scopes)]
+    for incident in incidents:
+        health = by_launch[incident.scope, incident.run]
+        health.incidents.append(incident)
+        health.state = "incident" if health.state == "stepping" else health.state
+    return [one for one in found if layout.is_within(one.scope, controller.archive.scopes)]
 
 
-def _running(job: Job, launch: Launch | None) -> JobHealth:
+def _running(job: Job, launch: Launch | None) -> RunHealth:
     state, detail = _progress(job, launch)
     if job.world_size and len(job.ranks) < job.world_size:
         detail += f" Only {len(job.ranks):,} of its {job.world_size:,} ranks can be seen."
-    return JobHealth(
-        name=job.name, scope=job.scope, state=state, detail=detail.strip(), running=job
+    return RunHealth(
+        name=job.name,
+        scope=job.scope,
+        run=job.run,
+        launches=[launch.name] if launch else [],
+        started=layout.start_of(launch.name) if launch else None,
+        state=state,
+        detail=detail.strip(),
+        running=job,
     )
 
 
 def _progress(job: Job, launch: Launch | None) -> tuple[State, str]:
+    if job.awaits_agent:
+        return "starting", "Its steps are counted once it has imported torch."
     if not job.has_agent:
         return (
             "unknown",
@@ -73,10 +113,29 @@ def _progress(job: Job, launch: Launch | None) -> tuple[State, str]:
     return ("stepping", "") if job.step else ("starting", "It has made no step yet.")
 
 
-def _not_running(watcher: Watcher, incidents: list[Incident]) -> Iterator[JobHealth]:
-    for (scope, name), launch in reversed(watcher.ended.items()):
-        nodes = {rank: process.node for rank, process in launch.run.ranks.items()}
-        sentence = outcome(launch.endings, nodes).sentence
-        yield JobHealth(name=name, scope=scope, state="ended", detail=sentence)
+def _not_running(
+    launches: list[Launch], running: list[RunHealth], incidents: list[Incident]
+) -> Iterator[RunHealth]:
+    """Yield all that is known of runs that may not be running, the best account of each first."""
+    troubled = {incident.run for incident in incidents}
+    for launch in launches:
+        scope = launch.run.scope
+        if not launch.has_ended:
+            yield launch_health(launch.job, scope, [launch.name], "unknown", _OUT_OF_SIGHT)
+        elif launch.name in troubled or not _was_restarted(launch, running):
+            nodes = {rank: process.node for rank, process in launch.run.ranks.items()}
+            yield launch_health(launch.job, scope, [launch.name], *end_of(launch.endings, nodes))
     for one in incidents:
-        yield JobHealth(name=one.job, scope=one.scope, state="unknown", detail="It is on no node.")
+        if one.kind == "crash":
+            yield launch_health(one.job, one.scope, [one.run], "failed", "It crashed.")
+    for one in incidents:
+        yield launch_health(one.job, one.scope, [one.run], "unknown", _OUT_OF_SIGHT)
+
+
+def _was_restarted(launch: Launch, running: list[RunHealth]) -> bool:
+    """Return whether a run of the same name took its place, as opposed to running beside it."""
+    ended = moment(launch.ended_ns).replace(microsecond=0)
+    return any(
+        (one.scope, one.name) == (launch.run.scope, launch.job) and (one.started or ended) >= ended
+        for one in running
+    )

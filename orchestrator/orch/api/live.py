@@ -5,32 +5,34 @@ so another site's request carries no authority.
 """
 
 from collections import defaultdict
-from datetime import datetime
 from functools import cache
+from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import HTMLResponse
 from msgspec import Struct
+from pydantic import AwareDatetime
 
+from orch.api import listings
 from orch.api.callers import TheCaller, TheController
-from orch.api.health import job_healths
+from orch.api.health import run_healths
+from orch.api.listings import PAGE_SIZE, page_of
 from orch.api.routes import json_of, run_of
-from orch.present import verdict
+from orch.api.stored_runs import StoredRuns
+from orch.present import roles, verdict
 from orch.present.figures import Charts, RunCharts, Source, run_charts, short_uuid, source
 from orch.present.history import no_finding
 from orch.present.pages import fill
 from orch.sessions.cluster import Cluster
-from orch.sessions.compare import comparison_page
+from orch.sessions.compare import change_page, comparison_page
 from orch.sessions.controller import Controller
 from orch.sessions.history import FoundRun, job_history
 from orch.sessions.tasks import begin
-from orch_analysis.history.run import moment
 from orch_analysis.reduce.metrics import Row, series
 from orch_analysis.schema.findings import Share
-from orch_analysis.schema.history import EarlierRun
 from orch_analysis.schema.service import Progress
 from orch_analysis.schema.summary import Summary
-from orch_storage import layout
+from orch_storage.archive import Archive
 from orch_storage.layout import Scopes, is_within
 from orch_storage.manifest import Manifest
 from orch_workers.spec import Name, SessionSpec
@@ -38,7 +40,6 @@ from orch_workers.worker import Worker
 
 router = APIRouter(include_in_schema=False)
 
-_LISTED = 20
 # Each answer carries a minute of readings, every second.
 _NODES_CHARTED = 8
 _POINTS_TIMEOUT_S = 3
@@ -51,22 +52,11 @@ _HEADERS = {
 }
 
 
-class _Stored(Struct, kw_only=True):
-    id: str
-    job: str
-    scope: str
-    created: datetime
-    status: str
-    step_ms: float | None
-    verdict: str | None
-    has_report: bool
-    can_be_compared: bool
-
-
 class _Running(Struct, kw_only=True):
     id: str
     job: str
     scope: str
+    run: str | None
     kind: str
     status: str
     detail: str | None
@@ -78,12 +68,12 @@ class _Running(Struct, kw_only=True):
 
 
 class _History(Struct, kw_only=True):
-    findings: list[tuple[str, str | None, str | None]]
-    """Each one's title, line and cost."""
+    findings: list[tuple[str, str | None, str | None, str | None]]
+    """Each one's title, line, role and cost."""
     remarks: list[str]
     accounting: list[Share]
     charts: RunCharts | None
-    earlier_runs: list[EarlierRun]
+    roles: str
 
 
 @router.get("/")
@@ -98,7 +88,47 @@ def sign_in_page() -> Response:
 
 @router.get("/page/jobs")
 def jobs(request: Request, controller: TheController) -> Response:
-    return json_of(job_healths(controller, request.app.state.watcher))
+    return json_of(run_healths(controller, request.app.state.watcher))
+
+
+@router.get("/page/runs")
+def runs(
+    request: Request,
+    caller: TheCaller,
+    job: Name | None = None,
+    scope: Name | None = None,
+    match: Name | None = None,
+    before: str | None = None,
+) -> Response:
+    """List the stored launches of a job, or with no job, the last of each."""
+    stored: StoredRuns = request.app.state.stored_runs
+    paging = _narrowed(caller.scopes, scope), before, PAGE_SIZE + 1
+    return json_of(
+        page_of(stored.of_job(job, *paging) if job else stored.last_of_each(match, *paging))
+    )
+
+
+@router.get("/page/run")
+def one_run(request: Request, caller: TheCaller, job: Name, scope: Name, run: Name) -> Response:
+    """Return a stored launch by its name or its run id, or null."""
+    stored: StoredRuns = request.app.state.stored_runs
+    return json_of(stored.named(job, _narrowed(caller.scopes, scope), run))
+
+
+@router.get("/page/watched")
+def is_watched(request: Request, caller: TheCaller, job: Name, scope: Name) -> Response:
+    """Return whether a job is watched, or null if this controller cannot watch it."""
+    watcher = request.app.state.watcher
+    can_watch = watcher and is_within(scope, caller.scopes)
+    return json_of(watcher.choices.is_watched(job, scope) if can_watch else None)
+
+
+@router.get("/page/ready")
+def ready(controller: TheController) -> Response:
+    """Fail while the store or the workers would make a session fail."""
+    controller.archive.store.check()
+    controller.runs()
+    return json_of(True)
 
 
 @router.get("/page/paces")
@@ -124,26 +154,33 @@ def history(
     spec = SessionSpec(job=job, scope=scope, run=run)
     found = job_history(controller.archive.store, run_of(spec, controller, caller))
     priced = Summary(step_ms=sum(share.ms for share in found.accounting) or None)
-    remarks = [None if found.findings else no_finding(found), found.ending, *found.warnings]
+    remarks = [None if found.findings else no_finding(found), *found.warnings]
     return json_of(
         _History(
             findings=[
-                (verdict.title(f), f.location, verdict.cost(f, priced)) for f in found.findings
+                (verdict.title(f), f.location, f.role, verdict.cost(f, priced))
+                for f in found.findings
             ],
             remarks=list(filter(None, remarks)),
             accounting=found.accounting,
             charts=run_charts(found),
-            earlier_runs=found.earlier_runs,
+            roles=roles.listed(found.roles) if found.roles[1:] else "",
         )
     )
 
 
 @router.get("/page/incidents")
 def incidents(
-    request: Request, caller: TheCaller, job: Name | None = None, scope: Name | None = None
+    request: Request,
+    controller: TheController,
+    job: Name | None = None,
+    scope: Name | None = None,
+    match: Name | None = None,
+    before: str = "~",
 ) -> Response:
-    watcher, scopes = request.app.state.watcher, _narrowed(caller.scopes, scope)
-    return json_of(watcher.incidents.search(job, _LISTED, scopes) if watcher else [])
+    watcher, archive = request.app.state.watcher, _archive_in(controller, scope)
+    found = listings.incidents(watcher, archive, job, match, before) if watcher else ()
+    return json_of(page_of(found))
 
 
 @router.get("/page/stored")
@@ -151,33 +188,54 @@ def stored(
     controller: TheController,
     job: Name | None = None,
     scope: Name | None = None,
+    match: Name | None = None,
     before: str | None = None,
 ) -> Response:
-    """List a page of sessions in brief, since a large job's manifest is a megabyte."""
-    archive = controller.archive.within(_narrowed(controller.archive.scopes, scope))
-    found = archive.search(job=job, limit=_LISTED + 1, before=before)
+    archive = _archive_in(controller, scope)
+    found = archive.search(job=job, limit=PAGE_SIZE + 1, before=before, matching=match)
     if not found:
         # A store that is gone lists as an empty one.
         archive.store.check()
-    sessions = [_brief(manifest) for manifest in found[:_LISTED]]
-    return json_of({"sessions": sessions, "has_more": len(found) > _LISTED})
+    return json_of(page_of(map(listings.brief, found)))
 
 
 @router.get("/page/stored/{session}")
 def one_stored(session: str, controller: TheController) -> Response:
-    return json_of(_brief(controller.archive.find(session)))
+    return json_of(listings.brief(controller.archive.find(session)))
 
 
 @router.get("/page/comparison/{session}")
 def comparison(
     session: str, controller: TheController, base: str | None = None, before_step: int | None = None
 ) -> Response:
-    """Compare a session with `base`, or with its own steps before `before_step`."""
+    """Compare the later of two sessions with the earlier, or one with its steps before a step."""
     archive = controller.archive
-    sides = archive.find(base or session), archive.find(session)
-    files = (file for side in sides for file in side.artifacts)
-    page = begin(controller.cluster.tasks, files, comparison_page, archive, *sides, before_step)
+    first, last = sorted(map(archive.find, (base or session, session)), key=lambda one: one.id)
+    files = (*first.artifacts, *last.artifacts)
+    page = begin(
+        controller.cluster.tasks, files, comparison_page, archive, first, last, before_step
+    )
     return Response(page(), media_type="text/plain")
+
+
+@router.get("/page/change")
+def change(
+    request: Request,
+    controller: TheController,
+    caller: TheCaller,
+    job: Name,
+    scope: Name | None = None,
+    run: Name | None = None,
+    step: Annotated[int, Query(ge=0, le=2**62)] = 0,
+    until: AwareDatetime | None = None,
+) -> Response:
+    """Compare a launch's steps since an incident with those before it, from its history alone."""
+    watcher = request.app.state.watcher
+    launch = watcher.launches.all.get(run) if watcher else None
+    # Its agents know more than its stored record, and they answer to the run id.
+    run = launch.run.id if launch and not launch.has_ended else run
+    found = run_of(SessionSpec(job=job, scope=scope, run=run), controller, caller)
+    return Response(change_page(found, step, until), media_type="text/plain")
 
 
 @router.get("/page/running")
@@ -202,19 +260,8 @@ def _narrowed(scopes: Scopes, scope: str | None) -> Scopes:
     return scopes if scope is None else frozenset([scope] if is_within(scope, scopes) else [])
 
 
-def _brief(manifest: Manifest) -> _Stored:
-    has_report = any(artifact.key == layout.REPORT for artifact in manifest.artifacts)
-    return _Stored(
-        id=manifest.id,
-        job=manifest.job,
-        scope=manifest.scope,
-        created=moment(manifest.created_ns),
-        status=manifest.state,
-        step_ms=manifest.step_ms,
-        verdict=manifest.verdict or manifest.reason,
-        has_report=has_report,
-        can_be_compared=has_report and manifest.kind == "profile",
-    )
+def _archive_in(controller: Controller, scope: str | None) -> Archive:
+    return controller.archive.within(_narrowed(controller.archive.scopes, scope))
 
 
 def _running(
@@ -234,7 +281,8 @@ def _running(
         id=manifest.id,
         job=manifest.job,
         scope=manifest.scope,
-        kind=manifest.kind,
+        run=manifest.run,
+        kind=listings.kind_of(manifest),
         status=progress.status,
         detail=progress.detail,
         steps=progress.steps,

@@ -96,6 +96,10 @@ def find_run(
             if launch.is_named(spec.run) and (found := _stored(launch)):
                 return found
         raise
+    if run.awaits_agent:
+        raise InputError(
+            f"Job {run.names[0]!r} has no history yet. That begins once it has imported torch."
+        )
     if not any(process.has_agent for process in run.ranks.values()):
         raise InputError(
             run.mismatch

@@ -13,7 +13,7 @@ from typing import Literal
 import msgspec
 
 from orch.present.pages import render_report
-from orch.present.verdict import status_of
+from orch.present.verdict import no_finding, status_of
 from orch_analysis.schema.summary import SessionInfo, Summary
 from orch_analysis.wording import numbered
 from orch_storage import layout
@@ -55,6 +55,7 @@ def conclude(archive: Archive, manifest: Manifest, summary: Summary) -> None:
     manifest.state = status_of(summary)
     manifest.finished_ns = manifest.finished_ns or time.time_ns()
     manifest.verdict = summary.findings[0].title if summary.findings else None
+    manifest.headline = None if summary.findings else no_finding(summary)
     manifest.step_ms = summary.unprofiled_step_ms or summary.step_ms
     manifest.reason = _reason(summary)
     manifest.ranks = manifest.ranks or [

@@ -52,6 +52,10 @@ class Run:
         return next((process for process in self.leaders.values() if process.agent), None)
 
     @property
+    def awaits_agent(self) -> bool:
+        return all(process.awaits_agent for process in self.ranks.values())
+
+    @property
     def mismatch(self) -> str | None:
         """Return a sentence on the ranks whose agent is from another release, if there are any."""
         reasons = {r: one.agent_mismatch for r, one in self.ranks.items() if one.agent_mismatch}
@@ -80,6 +84,7 @@ class Run:
             lost_pct=lost_pct,
             pods=list(dict.fromkeys(process.pod for process in self.ranks.values() if process.pod)),
             roles=self.roles,
+            awaits_agent=self.awaits_agent,
         )
 
 

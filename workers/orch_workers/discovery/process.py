@@ -28,6 +28,8 @@ _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "
 _GROUP_THREAD = re.compile(r"pt_gloo|gloo_tcp|pt_nccl")
 _TITLE = re.compile(r"(?:ray|VLLM|sglang)::[\w.]+")
 _AGENT_TIMEOUT_S = 2
+# Importing torch from a cold network file system can take this long.
+_IMPORT_S = 120
 _MAX_NAME = 256
 _GENERATED_RUN_ID = re.compile(r"none|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _LOOPBACK = re.compile(r"localhost|127\..*|::1|0\.0\.0\.0")
@@ -139,6 +141,13 @@ class Process:
     @property
     def could_train(self) -> bool:
         return self.has_agent or self.place[0] is not None or self.has_torch or bool(self.server)
+
+    @property
+    def awaits_agent(self) -> bool:
+        """Return whether it asks for the agent, and may not have finished importing torch."""
+        if self.has_agent or "ORCH_JOB" not in self.environment:
+            return False
+        return not self.has_torch or (self.age_s < _IMPORT_S and not self.is_in_group)
 
     @property
     def is_training(self) -> bool:

@@ -46,6 +46,7 @@ class RankProcess(Struct, kw_only=True):
     """None, despite `has_agent`, if the agent is silent."""
     agent_mismatch: str | None = None
     """Why an agent from another release is left alone. `has_agent` is then False."""
+    awaits_agent: bool = False
     group: str | None = None
     """The rendezvous of its own process group, which can be one of several in its run."""
     role: str | None = None
@@ -257,6 +258,7 @@ def _describe(ranks: list[Process], pythons: dict[int, Process], node: str) -> l
                         visible_gpus=process.environment.get("CUDA_VISIBLE_DEVICES"),
                         has_agent=process.has_agent and not process.agent_mismatch,
                         agent_mismatch=process.agent_mismatch,
+                        awaits_agent=process.awaits_agent,
                         agent=process.agent,
                         group=process.rendezvous(node),
                         role=given_role(process),
