@@ -29,5 +29,5 @@ def test_a_job_on_several_nodes_is_profiled_into_s3(tmp_path):
         page.get_by_label("Node").select_option(cluster.hosts[1].name)
         expect(lines).to_have_count(1)
         page.get_by_role("button", name="Stop", exact=True).click()
-        part(page, "Sessions").get_by_role("link").click()
+        part(page, "Sessions").locator(".what").get_by_role("link").click()
         expect(page.frame_locator("iframe").locator("#coverage")).to_contain_text("0-3 (4 of 4)")

@@ -91,12 +91,14 @@ class Up:
 class LightJob:
     """Ranks of tests/jobs/light.py, dealt out in turn to the hosts that `prefixes` lead to."""
 
-    def __init__(self, ranks=2, step_s=0.05, prefixes=((),)):
-        self.name, self.size = f"light-{secrets.token_hex(4)}", ranks
+    def __init__(self, ranks=2, step_s=0.05, prefixes=((),), name=None, env=lambda rank: {}):
+        self.name, self.size = name or f"light-{secrets.token_hex(4)}", ranks
         command = [sys.executable, JOBS / "light.py", str(time.time()), str(step_s)]
-        env = os.environ | {"ORCH_JOB": self.name, "WORLD_SIZE": str(ranks)}
+        shared = os.environ | {"ORCH_JOB": self.name, "WORLD_SIZE": str(ranks)}
         self.processes = [
-            subprocess.Popen([*prefixes[r % len(prefixes)], *command], env=env | {"RANK": str(r)})
+            subprocess.Popen(
+                [*prefixes[r % len(prefixes)], *command], env=shared | {"RANK": str(r)} | env(r)
+            )
             for r in range(ranks)
         ]
 

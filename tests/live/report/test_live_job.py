@@ -153,7 +153,7 @@ def test_the_live_page_runs_a_session_and_keeps_its_token_to_itself(
         running.delete()
 
     page.get_by_role("button", name="Stop", exact=True).click()
-    page.locator("li", has_text=running.id).get_by_role("link").click()
+    page.locator("li", has_text=running.id).locator(".what").get_by_role("link").click()
     report = page.frame_locator("iframe")
     report.get_by_role("link", name="Machines").click()
     expect(report.locator("figure", has_text="CPU")).to_be_visible()

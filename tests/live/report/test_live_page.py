@@ -2,51 +2,19 @@
 
 import contextlib
 import shutil
-import socket
-import threading
-from types import SimpleNamespace
 
-import pytest
-import uvicorn
 from playwright.sync_api import expect
 
-from orch.api.app import create_app
 from orch.sessions.publish import new_manifest, publish
-from orch.settings import WatchOptions
-from orch.triggers.watch import Watcher
-from orch_analysis.schema.findings import Finding
 from orch_analysis.schema.summary import RankSummary, Summary
-from tests.support.browser import PHONE, fits_the_window, live_page, part
+from tests.support.browser import PHONE, fits_the_window, part
 from tests.support.service import LightJob
 from tests.support.service_fixtures import job, service
+from tests.support.site import poll_now, store_session
 
 __all__ = ["job", "service"]
 
 LONG_NAME = "pretrain-" + "llama3_70b_" * 12 + "the-end"
-
-
-@pytest.fixture
-def site(browser, service):
-    controller = service.controller()
-    app = create_app(controller, "token", None, Watcher(controller, WatchOptions(), "http://head"))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        yield SimpleNamespace(
-            open=lambda view="", **options: live_page(browser, address, "token", view, **options),
-            controller=controller,
-        )
-        server.should_exit = True
-        thread.join()
-
-
-def store(service, job, title="It is slow.", created_ns=None):
-    manifest = new_manifest("analysis", None, job, created_ns)
-    finding = Finding(cause="python", cost_ms=5, ranks=[0], title=title)
-    publish(service.archive, manifest, Summary(findings=[finding], step_ms=41.5))
-    return manifest.id
 
 
 def open_job(page, name):
@@ -57,7 +25,7 @@ def open_job(page, name):
 def test_reports_open_one_after_another_and_survive_a_reload(site, service):
     titles = ["The first.", "The second."]
     for title in titles:
-        store(service, "train", title)
+        store_session(service, "train", title)
     with site.open("sessions") as page:
         for title in (*titles, titles[0]):
             page.get_by_role("link", name=title).click()
@@ -71,7 +39,7 @@ def test_reports_open_one_after_another_and_survive_a_reload(site, service):
 def test_every_session_is_reached_by_pages_and_by_job(site, service):
     # In one second, which a date could not page through.
     ids = sorted(
-        store(service, f"job-{n % 5}", created_ns=1_790_000_000 * 10**9) for n in range(25)
+        store_session(service, f"job-{n % 5}", created_ns=1_790_000_000 * 10**9) for n in range(25)
     )
     with site.open("sessions", timezone_id="UTC", locale="en-GB") as page:
         listed = page.locator("li code")
@@ -87,7 +55,7 @@ def test_every_session_is_reached_by_pages_and_by_job(site, service):
         expect(page.locator("li").get_by_role("link", name="job-")).to_have_text(["job-3"] * 5)
 
 
-def test_a_double_click_starts_one_session_of_metrics_which_needs_no_gpu(site, service, job):
+def test_a_double_click_starts_one_session_of_metrics_which_disables_nothing(site, service, job):
     with site.open() as page:
         open_job(page, job)
         page.get_by_label("Profile for").select_option(label="15 min, metrics only")
@@ -96,12 +64,12 @@ def test_a_double_click_starts_one_session_of_metrics_which_needs_no_gpu(site, s
         [session] = service.archive.search()
         expect(page.locator(".running")).to_contain_text(session.id)
         expect(page.locator(".running")).to_contain_text("min left")
-        expect(page.get_by_role("button", name="Profile")).to_be_disabled()
+        for name in "Profile", "Look for a hang":
+            expect(page.get_by_role("button", name=name)).to_be_enabled()
 
         page.get_by_role("button", name="Stop", exact=True).click()
 
         expect(page.locator("li", has_text=session.id)).to_contain_text("complete")
-        expect(page.get_by_role("button", name="Profile")).to_be_enabled()
 
 
 def test_a_job_keeps_its_row_when_others_come_and_when_it_ends(site):
@@ -138,22 +106,36 @@ def test_an_error_is_in_view_and_clears(site, job):
         expect(page.get_by_role("button", name="Stop watching")).to_be_visible()
 
 
+def test_an_error_goes_when_its_cause_has(site, service, job, tmp_path):
+    with site.open() as page:
+        open_job(page, job)
+        shutil.rmtree(tmp_path / "store", ignore_errors=True)
+        (tmp_path / "store").touch()
+        with page.expect_response("**/page/ready"):
+            page.get_by_role("button", name="Profile").click()
+        expect(page.locator("#problem")).to_contain_text("Cannot write to the store")
+
+        (tmp_path / "store").unlink()
+
+        expect(page.locator(".notice:visible")).to_have_count(0)
+
+
 def test_a_store_that_cannot_be_read_is_not_an_empty_one(site, service, tmp_path):
     with site.open("sessions") as page:
         expect(page.get_by_text("No session is stored yet.")).to_be_visible()
         shutil.rmtree(tmp_path / "store")
         (tmp_path / "store").touch()
-        page.evaluate("dispatchEvent(new Event('refresh'))")
+        poll_now(page)
         expect(page.locator("#view .notice")).to_contain_text(str(tmp_path / "store"))
         expect(page.get_by_text("No session is stored yet.")).to_be_hidden()
 
         (tmp_path / "store").unlink()
-        page.evaluate("dispatchEvent(new Event('refresh'))")
+        poll_now(page)
         expect(page.locator("#view .notice")).to_be_hidden()
 
 
 def test_a_phone_shows_long_names_verdicts_and_buttons_whole(site, service, job):
-    store(service, LONG_NAME)
+    store_session(service, LONG_NAME)
     with site.open(**PHONE) as page:
         for shown in LONG_NAME, "It is slow.":
             link = page.get_by_role("link", name=shown)

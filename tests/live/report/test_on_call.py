@@ -42,7 +42,7 @@ def test_from_an_incident_to_its_report_to_a_comparison_and_back(page, service, 
 
         row_of(page, job).get_by_role("link", name=job.name).click()
         expect_even_after_a_reload(page, part(page, "History"), "in gate")
-        part(page, "Incidents").get_by_role("link").click()
+        part(page, "Incidents").locator(".what").get_by_role("link").first.click()
         report = page.frame_locator("iframe")
         expect_even_after_a_reload(page, report.locator(".where").first, "in gate")
         expect(report.locator("#coverage")).to_contain_text(service.only(job, "slowdown").id)
@@ -78,7 +78,7 @@ def test_a_hung_job_says_what_to_do_next_even_before_its_first_step(page, tmp_pa
 
         row_of(page, job).get_by_role("link", name="Look for a hang").click()
         page.get_by_role("button", name="Look for a hang").click()
-        part(page, "Sessions").get_by_role("link").click()
+        part(page, "Sessions").locator(".what").get_by_role("link").click()
 
         expect(page.frame_locator("iframe").locator(".where")).to_contain_text("in wait_for_lock")
 
