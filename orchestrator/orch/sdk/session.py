@@ -102,6 +102,7 @@ class Session:
         if self._summary is None:
             if layout.SUMMARY not in self.files:
                 why = self.reason or f"It is {self.status}."
+                why += " `orch merge` makes one." * (self.status == "complete")
                 raise OrchError(f"Session {self.id} has no summary. {why}")
             self._summary = _parse_summary(self.read(layout.SUMMARY), self.id)
         return self._summary
