@@ -93,7 +93,9 @@ def stored_commands(given: Inputs, http: httpx.Client, service: orch.Client) -> 
     yield Command("open", http=get("/sessions/latest/files/report.html"))
     yield Command("download -o copy", download)
     yield Command(
-        "merge", lambda: client.session().merge(), partial(http.post, "/sessions/latest/merge")
+        f"merge {given.capture}",
+        lambda: client.session(given.capture).merge(),
+        partial(http.post, f"/sessions/{given.capture}/merge"),
     )
     yield Command("prune --keep 1 --dry-run", partial(client.prune, keep=1, dry_run=True))
     yield Command("schedules", service.schedules, get("/schedules"), needs_service=True)

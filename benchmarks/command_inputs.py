@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import orch
+from benchmarks.traces.stored_job import store_large_job
 from orch.sessions.publish import new_manifest
 from orch_analysis.schema.watch import KeptHistories, KeptRank
 from orch_storage import layout, watching
@@ -33,6 +34,8 @@ class Inputs:
         self.snapshots = _snapshots(folder / "snapshots", scale)
         archive = Archive(Store(str(self.store)))
         _older_sessions(archive, 10 * scale)
+        self.capture = store_large_job(archive, 2 * scale, culprit=1).id
+        orch.Client(store=self.store).session(self.capture).merge()
         _incidents(archive.store, 10 * scale)
         _history(archive.store, 2 * scale)
         self.session = orch.analyze(self.traces, save=True, store=self.store).session.id
