@@ -4,12 +4,14 @@ TORCH ?= torch==2.13.0
 DEVICE ?= cuda
 GPU_PYTHON ?= 3.12
 OUT ?= gpu-check
+# The oldest that orch can join, and the oldest that it can start. `make test` has the newest.
+RAYS ?= 2.31.0 2.52.0
 QUIET := -qq
 SOURCES := agent analysis storage workers orchestrator
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: setup minio helm prometheus demo test test-unit test-slow lint docs lock bench bench-faults soak test-install test-k8s
-.PHONY: bench-endings bench-compare bench-watch test-agent test-frameworks test-trackers gpu-wheels gpu-check
+.PHONY: bench-endings bench-compare bench-watch test-agent test-frameworks test-trackers test-ray gpu-wheels gpu-check
 
 # Tests start orch hundreds of times, and under PYTHONDONTWRITEBYTECODE each would compile it.
 setup: .venv/installed
@@ -127,6 +129,9 @@ gpu-check:
 	PYTHONPATH=$(SITE) $(INSTALL) --no-build-isolation --target $(SITE)-orch .
 	PATH="$(SITE)-orch/bin:$(SITE)/bin:$$PATH" PYTHONPATH=$(SITE)-orch:$(SITE) \
 	  $(PYTHON) -m benchmarks.gpu_check --device $(DEVICE) --out $(OUT) $(CHECKS)
+
+test-ray: setup minio
+	tests/ray/run $(RAYS)
 
 test-install: setup
 	tests/install/run $(PYTHONS)

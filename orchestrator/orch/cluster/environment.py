@@ -5,15 +5,19 @@ Ray reads them when it is imported, so they are given to a new process. This mod
 
 import os
 import site
+from importlib.metadata import version
 from pathlib import Path
 
 from orch.cluster.leaving import NODE_FOLDER_VARIABLE
+from orch.errors import InputError
 from orch_workers.host.own import OWN_PROCESS_VARIABLE
 from orch_workers.host.paths import REAL_HOME_VARIABLE, state_dir
 
 RAY_TOKEN_VARIABLE = "ORCH_RAY_TOKEN"
 # A node with this Ray resource, such as the controller's own pod, gets no worker.
 NO_WORKER_RESOURCE = "orch_no_worker"
+# The versions that orch can start. An older one takes no token, so anyone could run code on it.
+_OLDEST_OWN_RAY, _NEWEST_OWN_RAY = (2, 52), (2, 61)
 
 # Ray finds its own IP by connecting a socket to a public DNS server. With this setting it takes
 # loopback, unless it is given an address.
@@ -43,6 +47,17 @@ _NEVER = {
     for name in ("event_stats", "task_events_report_interval_ms", "debug_dump_period_milliseconds")
 }
 _TLS = ("RAY_USE_TLS", "RAY_TLS_")
+
+
+def require_startable_ray() -> None:
+    """Raise InputError unless orch can start the installed Ray. It can join more than it starts."""
+    found = version("ray")
+    if not _OLDEST_OWN_RAY <= tuple(map(int, found.split(".")[:2])) <= _NEWEST_OWN_RAY:
+        oldest, newest = (".".join(map(str, end)) for end in (_OLDEST_OWN_RAY, _NEWEST_OWN_RAY))
+        raise InputError(
+            f"orch starts only Ray {oldest} to {newest}, and this is {found}. Give --ray-address "
+            "to use your own cluster, or install orch in an environment of its own."
+        )
 
 
 def ray_environment(folder: Path, *, token: str) -> dict[str, str]:

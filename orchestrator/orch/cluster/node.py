@@ -16,7 +16,6 @@ from orch.cluster.environment import NO_WORKER_RESOURCE
 from orch.errors import OrchError
 from orch_workers.host import limits
 
-_TESTED_RAY = "2.61."
 # The least that Ray allows. Only digests pass through it.
 _OBJECT_STORE_BYTES = 80 << 20
 _MOST_TASKS = 4
@@ -79,6 +78,9 @@ class RayNode:
         )
         _drop_unused_services()
         try:
+            if not is_head:
+                # An older Ray's node would try a wrong token 20 times, and then raise another error.
+                ray._raylet.GcsClient(address=head)
             self._node = Node(params, head=is_head, shutdown_at_exit=False, spawn_reaper=True)
         except ray.exceptions.AuthenticationError:
             raise OrchError(
@@ -114,18 +116,14 @@ def _drop_unused_services() -> None:
     not reported its ports within 15 s, which happens on a busy training node. Ray has no setting
     for most of this.
     """
-    if not ray.__version__.startswith(_TESTED_RAY):
-        raise OrchError(
-            f"orch starts only Ray {_TESTED_RAY}x, and this is {ray.__version__}. "
-            f"Run `pip install 'ray=={_TESTED_RAY}*'`."
-        )
     for starter in ("start_api_server", "start_monitor", "start_log_monitor"):
         setattr(Node, starter, lambda *args, **options: None)
-    port_names = [getattr(ray._raylet, f"{name}_PORT_NAME") for name in _AGENT_PORTS]
+    # An older Ray has none of these, and waits for no port.
+    port_names = [getattr(ray._raylet, f"{name}_PORT_NAME", None) for name in _AGENT_PORTS]
     start_raylet, start_process = Node.start_raylet, services.start_ray_process
 
     def start_raylet_with_ports(node: Any, *args: Any, **options: Any) -> Any:
-        for name in port_names:
+        for name in filter(None, port_names):
             ray._raylet.persist_port(node.get_session_dir_path(), node.node_id, name, _NOT_IN_USE)
         return start_raylet(node, *args, **options)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import HttpUrl
 
 from orch.api.tokens import Tokens
-from orch.cluster.environment import RAY_TOKEN_VARIABLE
+from orch.cluster.environment import RAY_TOKEN_VARIABLE, require_startable_ray
 from orch.daemon import network
 from orch.daemon.addresses import Address
 from orch.daemon.plan import ControllerPlan, NodePlan, UpPlan
@@ -60,6 +60,8 @@ class UpOptions:
 
 def make_plan(options: UpOptions) -> UpPlan:
     _check(options)
+    if options.ray_address is None:
+        require_startable_ray()
     settings = load_settings(store=options.store, webhook=options.webhook)
     if options.join is not None:
         head = network.split("--join", options.join, RAY_PORT)

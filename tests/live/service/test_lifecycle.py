@@ -14,8 +14,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from orch.cluster import environment
 from orch.cluster.environment import ray_environment
-from orch.daemon.options import ray_token
+from orch.daemon.options import UpOptions, make_plan, ray_token
 from orch.errors import InputError
 from tests.support.processes import end_tree, is_alive, orch, orch_json, wait_for
 from tests.support.service import LightJob
@@ -156,6 +157,14 @@ def test_bad_flags_are_refused_before_anything_starts(state, flags, said):
         words = flags.replace("TAKEN", str(taken.getsockname()[1])).split()
 
         assert said in orch("up", *words, status=2).stderr
+
+
+@pytest.mark.parametrize("release", ["2.51.2", "2.62.0", "3.0.0.dev0"])
+def test_a_ray_with_no_token_or_an_untried_one_is_not_started(state, monkeypatch, release):
+    monkeypatch.setattr(environment, "version", lambda _: release)
+
+    with pytest.raises(InputError, match=f"this is {release}. Give --ray-address"):
+        make_plan(UpOptions(port=0, ray_port=0))
 
 
 def test_rays_token_owes_nothing_to_the_apis(tmp_path, monkeypatch):

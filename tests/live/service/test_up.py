@@ -4,7 +4,6 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
-from importlib.metadata import version
 
 import httpx
 import pytest
@@ -115,9 +114,6 @@ def test_a_request_names_no_process_path_or_command(api, body, said):
     assert said in answer.json()["error"]
 
 
-@pytest.mark.skipif(
-    not version("ray").startswith("2.61."), reason="other versions start as they come"
-)
 def test_a_jobs_own_ray_does_not_take_it_for_its_cluster(up):
     from ray._private.services import find_gcs_addresses
 
