@@ -61,7 +61,8 @@ on_each_node bash -c '
 ' _ "$unsent"
 if [ -d "$unsent" ]; then
     echo "The store did not take all recordings. Once it works, this uploads and merges them:" >&2
-    printf '  ORCH_STATE_DIR=%q orch up --foreground --store %q\n' "$unsent" "$ORCH_STORE" >&2
+    printf '  ORCH_STATE_DIR=%q orch up --foreground --port 0 --ray-port 0 --store %q\n' \
+        "$unsent" "$ORCH_STORE" >&2
 fi
 rm -f "$settings"
 exit $status

@@ -23,8 +23,11 @@ _CONFIG: dict[str, Any] = {
 
 def filesystem() -> Any:
     """Return a file system for the current AWS settings. fsspec's own cache ignores a change."""
-    settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    return _cached_filesystem(os.getpid(), settings)
+    return _cached_filesystem(os.getpid(), _settings())
+
+
+def _settings() -> frozenset[tuple[str, str]]:
+    return frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
 
 
 @functools.lru_cache(maxsize=4)
@@ -50,19 +53,27 @@ def create_bucket(bucket: str) -> None:
 
 
 def sign(bucket: str, key: str, expires_s: int) -> str:
-    """Return a link to an object, signed for its bucket's region.
+    """Return a link to an object that needs no credentials."""
+    client = _signer(bucket, os.getpid(), _settings())
+    # botocore has no public name for when temporary credentials end.
+    if credentials := client._get_credentials():
+        credentials.get_frozen_credentials()  # Renews them if they are due.
+    if ends := getattr(credentials, "_expiry_time", None):
+        expires_s = max(min(expires_s, int(ends.timestamp() - time.time())), 1)
+    target = {"Bucket": bucket, "Key": key}
+    return str(client.generate_presigned_url("get_object", target, expires_s))
+
+
+@functools.lru_cache(maxsize=4)
+def _signer(bucket: str, pid: int, settings: frozenset[tuple[str, str]]) -> Any:
+    """Return a client for the bucket's own region. The last two arguments only key the cache.
 
     A request that is signed for another region is redirected and sent again, but a link is refused.
     """
     asking = _client()
     # At AWS, botocore would sign for the global host, which some regions do not answer on.
     host = {"s3": {"addressing_style": "virtual"}} if _is_aws(asking) else {}
-    client = _client(_region_of(asking, bucket), **host)
-    # botocore has no public name for when temporary credentials end.
-    if ends := getattr(client._get_credentials(), "_expiry_time", None):
-        expires_s = max(min(expires_s, int(ends.timestamp() - time.time())), 1)
-    target = {"Bucket": bucket, "Key": key}
-    return str(client.generate_presigned_url("get_object", target, expires_s))
+    return _client(_region_of(asking, bucket), **host)
 
 
 def _region_of(client: Any, bucket: str) -> str | None:

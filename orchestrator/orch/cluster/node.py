@@ -79,7 +79,7 @@ class RayNode:
         _drop_unused_services()
         try:
             if not is_head:
-                # An older Ray's node would try a wrong token 20 times, and then raise another error.
+                # An older Ray's node would keep trying a wrong token, and then hide the cause.
                 ray._raylet.GcsClient(address=head)
             self._node = Node(params, head=is_head, shutdown_at_exit=False, spawn_reaper=True)
         except ray.exceptions.AuthenticationError:
