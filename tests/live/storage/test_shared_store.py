@@ -12,7 +12,7 @@ import pytest
 import orch
 from orch.sessions.publish import new_manifest
 from orch_storage import layout, leases
-from orch_storage import store as store_module
+from orch_storage import s3 as s3_module
 from orch_storage.archive import Archive
 from orch_storage.store import Store
 from orch_workers.checkup import check_store
@@ -33,7 +33,7 @@ def store_unindexed(store, job, number):
 @pytest.fixture
 def requests(s3):
     """Counts what is sent to the S3 server."""
-    sent, events = [], store_module._s3_filesystem().s3.meta.events
+    sent, events = [], s3_module.filesystem().s3.meta.events
 
     def count(request, **_):
         sent.append(request.url)
