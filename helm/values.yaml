@@ -65,6 +65,8 @@ watch:
   all: false
   # A Secret with the key `url`, to which incidents are posted.
   webhookSecret: ""
+  # The live page's URL as people reach it, or "signed" for a link to the report that anyone can open.
+  webhookLink: ""
   # What automatic captures may cost a watched job, and the least time between two. "0%" allows none.
   captureBudget: "1%"
   coolDown: 10m

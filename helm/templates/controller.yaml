@@ -57,6 +57,9 @@ spec:
             {{- if (.Values.watch).all }}
             - --watch
             {{- end }}
+            {{- with (.Values.watch).webhookLink }}
+            - {{ printf "--webhook-link=%s" . | quote }}
+            {{- end }}
             {{- with (.Values.watch).captureBudget }}
             - --capture-budget={{ . }}
             {{- end }}

@@ -19,6 +19,7 @@ from orch_analysis.read.files import decode_text
 
 # The XDG folders, on macOS too, so that the documented paths hold everywhere.
 _FOLDERS = Unix("orch")
+SIGNED = "signed"
 
 
 class Settings(BaseSettings):
@@ -60,6 +61,8 @@ class WatchOptions(Struct, kw_only=True):
 
     watch: bool = False
     webhook: str | None = None
+    link: str | None = None
+    """Where a webhook's link leads: the live page's address as people reach it, or `SIGNED`."""
     capture_share: float = 0.01
     cool_down_s: float = 600
     retain_s: float | None = None

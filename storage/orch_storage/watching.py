@@ -37,6 +37,12 @@ class StoredIncident(Incident, kw_only=True):
     capture_cost_s: float | None = None
     """What its automatic capture cost the job. None if it had none."""
     stops_captures: bool = False
+    was_ms: float | None = None
+    """For a slowdown: the step time before it."""
+    crashed_ns: int | None = None
+    rendezvous: str | None = None
+    crashes: int = 1
+    """These three are of a crash, or of the latest and all of a loop of crashes."""
 
     def public(self) -> Incident:
         return Incident(**{name: getattr(self, name) for name in Incident.__struct_fields__})
@@ -68,16 +74,16 @@ def load_incidents(
 
 
 def incidents_before(
-    store: Store, before: str, job: str | None, matching: str | None
+    store: Store, before: str | None, job: str | None = None, matching: str | None = None
 ) -> Iterator[StoredIncident]:
-    """Yield the incidents that are older than an id, newest first, reading a few at a time.
+    """Yield the incidents that are older than an id, or all, newest first, reading a few at a time.
 
     `matching` is any part of a job's name.
     """
     keys = [
         key
         for name in reversed(store.names(layout.INCIDENTS))
-        if (found := layout.SESSION_ID.match(name)) and found[0] < before
+        if (found := layout.SESSION_ID.match(name)) and (not before or found[0] < before)
         if layout.holds(name[found.end() + 1 :].removesuffix(".json"), matching)
         if (key := f"{layout.INCIDENTS}/{name}") and (not job or layout.is_incident_of(key, job))
     ]

@@ -18,6 +18,11 @@ def facts(finding):
     return finding.cause, finding.role, finding.ranks, finding.location.rpartition(" ")[2]
 
 
+def own_findings(summary):
+    """A test machine's cores are shared, and a wait for one is no fault of the job's."""
+    return [one for one in summary.findings if one.cause != "cpu_contention"]
+
+
 def listed(client, name):
     return [job for job in client.jobs() if job.name == name]
 
@@ -45,7 +50,7 @@ def test_a_wait_is_followed_to_the_role_that_ends_it(
         ("trainer", [0, 1]),
         ("sample", [2, 3, 4]),
     ]
-    summary, first = session.summary, session.summary.findings[0]
+    summary, first = session.summary, own_findings(session.summary)[0]
     assert session.status == "complete"
     assert facts(first) == ("role_wait", "sample", ranks, "next_token")
     assert words in first.title
@@ -55,14 +60,14 @@ def test_a_wait_is_followed_to_the_role_that_ends_it(
     assert summary.step_ms - first.predicted_step_ms == pytest.approx(650, rel=0.25)
     assert summary.roles[0].busy_pct < 25
     assert b"When sample worked" in session.read("report.html")
-    assert {(one.cause, one.role) for one in history.findings} <= {("role_wait", "sample")}
+    assert {(one.cause, one.role) for one in own_findings(history)} <= {("role_wait", "sample")}
     assert facts(hang[0]) == ("hang", "sample", [3], "call_tool")
 
 
 @slow
 def test_a_slow_trainer_is_not_put_down_to_the_samplers(tmp_path, client):
     with rl_job(tmp_path, shape="learner") as job:
-        first = client.profile(job.name).summary.findings[0]
+        first = own_findings(client.profile(job.name).summary)[0]
 
     assert facts(first) == ("python", "trainer", [0, 1], "score")
 
@@ -89,10 +94,10 @@ def test_a_server_is_judged_by_its_busy_time(tmp_path, client, options):
         (tmp_path / "hang").touch()
         hang = wait_for(lambda: client.hang(job.name, patience_s=2).summary.findings, "the hang")
 
-    assert facts(summary.findings[0]) == ("python", None, [0], "render")
-    assert summary.findings[0].cost_ms / summary.step_ms == pytest.approx(0.7, abs=0.2)
+    assert facts(own_findings(summary)[0]) == ("python", None, [0], "render")
+    assert own_findings(summary)[0].cost_ms / summary.step_ms == pytest.approx(0.7, abs=0.2)
     assert "decode" in [phase.name for phase in summary.roles[0].phases]
-    assert history.findings == []
+    assert own_findings(history) == []
     assert facts(hang[0]) == ("hang", None, [0], "render")
 
 
@@ -100,7 +105,7 @@ def test_a_healthy_server_has_no_line_to_blame(tmp_path, client):
     with server(tmp_path) as job:
         summary = client.profile(job.name).summary
 
-    assert [one for one in summary.findings if one.cause != "cpu_contention"] == []
+    assert own_findings(summary) == []
 
 
 @contextlib.contextmanager
@@ -124,7 +129,7 @@ def test_the_shared_long_tail(client, monkeypatch, flags, every):
     monkeypatch.setenv("TAIL_EVERY", every)
     with case(client, "tail", "rl_long_tail.py", *flags) as until:
         until(lambda job: (job.step or 0) > 36)
-        findings = client.profile("tail").summary.findings
+        findings = own_findings(client.profile("tail").summary)
 
     assert facts(findings[0]) == ("role_wait", "rollout_worker", [3], "decode_one_token")
     assert ("long tail" in findings[0].title) == (every != "0")
@@ -141,5 +146,5 @@ def test_the_shared_server(client, monkeypatch, flags, traffic):
         until(lambda job: job.roles and (job.step or 0) >= 15 * len(flags))
         summary = client.profile("server").summary
 
-    assert facts(summary.findings[0]) == ("python", None, [0], "detokenize")
-    assert summary.findings[0].cost_ms / summary.step_ms == pytest.approx(0.7, abs=0.15)
+    assert facts(own_findings(summary)[0]) == ("python", None, [0], "detokenize")
+    assert own_findings(summary)[0].cost_ms / summary.step_ms == pytest.approx(0.7, abs=0.15)

@@ -1,6 +1,9 @@
 """A controller with no Ray: a real worker in this process, and a clock that tests move forward."""
 
 import time
+from concurrent.futures import Future
+
+from msgspec.structs import replace
 
 from orch.cluster.local import LocalCluster
 from orch.sessions.cluster import Replies
@@ -38,6 +41,14 @@ class InProcessCluster(LocalCluster):
     """One node, which answers nothing while `is_cut_off` is set."""
 
     is_cut_off = False
+
+    def listen(self, node, request):
+        if self.is_cut_off:
+            call = Future()
+            call.set_exception(LookupError(f"{node} is cut off"))
+            return call
+        # The worker's clock does not skip.
+        return super().listen(node, replace(request, hold_s=0))
 
     def call_each(self, method, args_by_node, *timeout_s):
         if self.is_cut_off:

@@ -21,6 +21,7 @@ class Receiver(ThreadingHTTPServer):
 
     def __init__(self, *statuses):
         self.calls, self.statuses, self._over = [], list(statuses), threading.Event()
+        self.headers, self.reply = {}, b""
         receiver = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -31,7 +32,10 @@ class Receiver(ThreadingHTTPServer):
                     receiver._over.wait()
                     return
                 self.send_response(status)
+                for name, value in receiver.headers.items():
+                    self.send_header(name, value)
                 self.end_headers()
+                self.wfile.write(receiver.reply)
 
             def log_message(self, *_):
                 pass

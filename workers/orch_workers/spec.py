@@ -116,6 +116,11 @@ class SessionSpec(SamplerOptions):
         return all(kind.is_bounded for kind in self.active_samplers)
 
     @property
+    def locks_ranks(self) -> bool:
+        """Return whether it needs its ranks to itself. Metrics over a set time touch no rank."""
+        return not (self.is_bounded and self.duration_s and not self.inject)
+
+    @property
     def metrics_interval_s(self) -> float:
         """Return `interval_s`, or else one as fine as the number of stored points allows."""
         duration_s = self.duration_s or 0

@@ -27,11 +27,13 @@ from orch_workers.discovery import RankProcess
 from orch_workers.host import heartbeat
 from orch_workers.injection import node as injection
 from orch_workers.monitor import histories, memory
-from orch_workers.monitor.node import Monitor, NodeReport, Orders
+from orch_workers.monitor.news import News, Newsroom, Request
+from orch_workers.monitor.node import Monitor
 
 _RETRY_UPLOADS_EVERY_S = 5
 _FINISHED_SESSIONS_KEPT = 16
 _CANCEL_TIMEOUT_S = 5
+_CHECK_EVERY_S, _LOOK_FOR_NEWS_S = 2, 0.5
 
 
 class Worker:
@@ -42,6 +44,7 @@ class Worker:
         self._uploading = threading.Lock()
         self._late_uploads = 0
         self._monitor: Monitor | None = None
+        self._newsroom: Newsroom | None = None
         self._monitoring = threading.Lock()
         threading.Thread(target=self._keep_uploading, name="orch-uploads", daemon=True).start()
 
@@ -84,11 +87,25 @@ class Worker:
     def renumber(self, ranks: dict[int, RankProcess], by: dict[int, int]) -> dict[int, str | None]:
         return injection.renumber(ranks, by)
 
-    def monitor(self, orders: Orders) -> NodeReport:
-        """Report on the ranks that have agents. From the first call on, the worker follows them."""
+    def news(self, request: Request) -> News:
+        """Answer once there is something to tell. From the first call on, ranks are followed."""
         with self._monitoring:
-            self._monitor = self._monitor or Monitor(self._node, orders)
-            return self._monitor.report(orders)
+            if self._newsroom is None:
+                self._monitor = Monitor(self._node, request.orders)
+                self._newsroom = Newsroom(
+                    self._monitor.report, histories.read_histories, time.monotonic
+                )
+                self._monitor.repeat(self._newsroom.check, _CHECK_EVERY_S)
+            newsroom, uploads = self._newsroom, self._late_uploads
+            newsroom.take(request)
+        until_s = time.monotonic() + request.hold_s
+        while newsroom.is_latest(request):
+            has_work = self.beat()
+            is_due = time.monotonic() >= until_s or uploads != self._late_uploads
+            if news := newsroom.news(request, is_due=is_due):
+                return replace(news, uploads=self._late_uploads, has_work=has_work)
+            time.sleep(_LOOK_FOR_NEWS_S)
+        raise LookupError("a later request has replaced this one")
 
     def beat(self) -> bool:
         """Note that the controller was heard, and return whether the worker has work under way."""

@@ -94,8 +94,10 @@ def _whole_cycles(ends_ns: list[int]) -> tuple[int, int] | None:
         return None
     lengths = np.diff(ends_ns)
     longest = np.flatnonzero(lengths >= lengths.max() / 2)
-    first, last = (longest[0], longest[-1]) if 1 < len(longest) < len(lengths) else (0, -1)
-    return ends_ns[first], ends_ns[last]
+    first, last = ends_ns[longest[0]], ends_ns[longest[-1]]
+    # Long steps that come close together are a disturbance, and no cycle.
+    is_cycle = len(longest) < len(lengths) and last - first >= lengths.sum() / 3
+    return (first, last) if is_cycle else (ends_ns[0], ends_ns[-1])
 
 
 def _member(digest: RankDigest, turns: Turns, start_ns: int, count: int) -> Member:

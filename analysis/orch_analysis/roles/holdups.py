@@ -146,7 +146,9 @@ class Holdups:
                 [f"The saving is that of the line's {ms(line.ms)}."] if line and is_sure else []
             )
         else:
-            is_steady = len(ranks) < len(members) and len(late) > len(holdups) * (1 - _UNEVEN)
+            is_steady = len(ranks) < len(members) and len(late) > min(len(holdups), self.steps) * (
+                1 - _UNEVEN
+            )
             who = (
                 f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} slow"
                 if is_steady

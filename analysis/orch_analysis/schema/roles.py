@@ -24,6 +24,8 @@ class Part(Struct, kw_only=True):
     has_model: bool = True
     leads: bool = True
     """Its role's steps are the job's, and only that role is traced."""
+    serves: bool = False
+    """No process of its job trains, so the job may have no work to do."""
 
 
 class JobRole(Struct, kw_only=True):

@@ -12,6 +12,7 @@ from orch_analysis.history.memory import Leak, has_gone_far
 from orch_analysis.history.past import Past
 from orch_analysis.ledger import limits
 from orch_analysis.ledger.loss import Loss
+from orch_analysis.ledger.pace import Pace
 from orch_analysis.reduce.digest import HistoryDigest
 from orch_analysis.schema.findings import Finding
 from orch_analysis.schema.watch import IncidentKind
@@ -38,19 +39,21 @@ _URGENT_S, _LEAST_GROWTH_S = 3600, 30
 class Alarm(NamedTuple):
     kind: IncidentKind
     finding: Finding
+    was_ms: float | None = None
+    """For a slowdown: the step time before it."""
 
 
 def suspects(past: Past) -> list[Alarm]:
     """Return what may be an alarm, from any of the ranks. It takes them all to tell the cause."""
     account = Account(past)
-    found = (Alarm(kind, account.finding(loss)) for kind, loss in _large(past))
+    found = (Alarm(kind, account.finding(loss), loss.was_ms) for kind, loss in _large(past))
     return [*found, *(Alarm("memory_growth", leak.finding) for leak in _pressing_leaks(past))]
 
 
 def alarms(past: Past) -> list[Alarm]:
     account = Account(past)
     found = (
-        Alarm(kind, account.finding(loss))
+        Alarm(kind, account.finding(loss), loss.was_ms)
         for kind, loss in _large(past)
         if (_is_out_of_pattern(past, loss) if kind == "stall" else loss.matters)
     )
@@ -58,15 +61,17 @@ def alarms(past: Past) -> list[Alarm]:
     return [*found, *(Alarm("memory_growth", leak.finding) for leak in leaks)]
 
 
-def is_still_slow(past: Past, since_step: int | None, by_step: int) -> bool:
-    """Return whether half of an alarm's worth remains of a rise from `since_step`.
+def is_still_slow(past: Past, was_ms: float) -> bool:
+    """Return whether half of an alarm's worth remains over the step time from before a slowdown.
 
-    Later accounts may place its start elsewhere, up to `by_step`, or divide it into several.
+    That is a measurement, since later accounts may place the rise elsewhere or divide it.
     """
-    first_step = 2 * (since_step or 0) - by_step
-    rises = past.of_pattern("since")
-    lost_ms = sum(rise.size_ms for rise in rises if first_step <= (rise.since_step or 0) <= by_step)
-    return _share(past, lost_ms) >= limits.LARGE / 2
+    run = past.run
+    since = round(run.step_at(run.end_ns - limits.LASTING_S * 10**9))
+    blocks = past.blocks(range(min(since, run.step - 2 * SETTLING_STEPS), run.step))
+    if not blocks or past.levels.present_ms is None:
+        return True
+    return max(Pace.of(blocks).ms, past.levels.present_ms) >= was_ms * (1 + limits.LARGE / 2)
 
 
 def hang_patience_s(histories: Mapping[int, HistoryDigest], step_s: float) -> float:

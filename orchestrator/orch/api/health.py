@@ -108,7 +108,7 @@ def _progress(job: Job, launch: Launch | None) -> tuple[State, str]:
     if idle_s >= max(HANG_S, HANG_STEPS * (job.step_ms or 0) / 1000):
         which = "No step" if job.step else "No first step"
         return "no steps", f"{which} for {duration(idle_s)}."
-    if serves and launch and any(one.awaits == "work" for one in launch.running.values()):
+    if launch and launch.is_idle:
         return "idle", "It is waiting for work."
     return ("stepping", "") if job.step else ("starting", "It has made no step yet.")
 

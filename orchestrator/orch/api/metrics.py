@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import get_args
 
 from fastapi import APIRouter, Response
@@ -57,18 +58,20 @@ class _Collector:
             return family
 
         def lost_ratio(launch: Launch) -> float | None:
-            pct = self._watcher.lost_pcts.get(launch.name)
+            pct = launch.most(lambda one: one.lost_pct)
             return None if pct is None else pct / 100
 
         def most(name: str) -> Callable[[Launch], float | None]:
-            return lambda one: (
-                max((getattr(p, name) or 0 for p in one.pulses.values()), default=0) or None
-            )
+            return lambda one: one.most(attrgetter(name)) or None
 
         yield gauge("step_seconds", "The median of the last few steps.", lambda one: one.step_s)
         yield gauge("step", "The steps made in this run.", lambda launch: launch.step)
         yield gauge("last_step_age_seconds", "The time since a step ended.", lambda one: one.idle_s)
-        yield gauge("rank_lag_seconds", "From a step's first end to its last.", Launch.lag_s)
+        yield gauge(
+            "rank_lag_seconds",
+            "From a step's first end on a node to its last.",
+            lambda one: one.most(attrgetter("lag_s")),
+        )
         yield gauge("lost_time_ratio", "The share of the last ten minutes lost.", lost_ratio)
         yield gauge("host_memory_bytes", "The most on any rank.", most("host_bytes"))
         yield gauge("gpu_memory_bytes", "The most in tensors on any rank.", most("gpu_bytes"))
@@ -100,7 +103,7 @@ class _Collector:
             ("workers", "Workers that answer.", len(launches.answering)),
             ("silent_workers", "Workers that do not.", len(launches.silent)),
             ("open_sessions", "Sessions under way.", len(self._controller.open_sessions)),
-            ("poll_age_seconds", "The time since the workers were last asked.", age_s),
+            ("poll_age_seconds", "The time since the workers' news was last read.", age_s),
             ("unstored", "Incidents, and nodes' histories, that wait for the store.", unstored),
         ):
             yield GaugeMetricFamily(f"orch_{name}", text, value)

@@ -2,10 +2,11 @@
 
 import socket
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from orch.sessions.cluster import CALL_TIMEOUT_S, CALLS_AT_ONCE, Args, Cluster, Replies, T
+from orch_workers.monitor.news import News, Request
 from orch_workers.worker import Worker
 
 
@@ -23,6 +24,9 @@ class LocalCluster(Cluster):
 
     def departed(self) -> list[str]:
         return []
+
+    def listen(self, node: str, request: Request) -> Future[News]:
+        return self._calls.submit(self.worker.news, request)
 
     def call_each(
         self,

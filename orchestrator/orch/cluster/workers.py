@@ -20,13 +20,15 @@ from orch.sessions.tasks import RemoteExecutor
 from orch_workers.agent_link import AgentStatus
 from orch_workers.capture.task import NodeTask
 from orch_workers.host import paths
-from orch_workers.monitor.node import NodeReport, Orders
+from orch_workers.monitor.news import News, Request
 from orch_workers.worker import Worker
 
 P = ParamSpec("P")
 
 _SILENT_S, _REST_AFTER_S = 5, 30
-# The watcher's calls carry the beats. Should they stop, a node still needs one every 15 s.
+# Ray's list of nodes takes longer to read the longer it is.
+_PLACE_S_PER_NODE = 0.01
+# The watcher's calls serve as beats. Should they stop, a node still needs one every 15 s.
 _BEAT_ALONE_AFTER_S = 8
 _OTHER_VERSION = "cannot read the request, so it may run another orch version"
 
@@ -42,11 +44,6 @@ class WorkerActor(Worker):
         agents = super().prepare(task)
         self._recordings.add(task)
         return agents
-
-    @ray.method(num_returns=2)  # type: ignore[untyped-decorator]
-    def beat_and_monitor(self, orders: Orders) -> tuple[bool, NodeReport]:
-        """Do both in one call, since the calls to every node are what limits a controller."""
-        return self.beat(), self.monitor(orders)
 
 
 class RayCluster(Cluster):
@@ -65,6 +62,9 @@ class RayCluster(Cluster):
         self._last_beat_s: dict[str, float] = {}
         self._needed_s: dict[str, float] = {}
         self._resting: set[str] = set()
+        self._listening: dict[str, Future[News]] = {}
+        self._at_work: set[str] = set()
+        self._placed_s = time.monotonic()
         self.tasks = _RayTasks()
         self._place_workers()
 
@@ -112,7 +112,7 @@ class RayCluster(Cluster):
         workers, replies, began_s = self._workers, Replies[T](), time.monotonic()
         replies.errors = {n: f"node {n} left the cluster" for n in args_by_node.keys() - workers}
         calls = {
-            node: self._send(*workers[node], method, args_by_node[node])
+            node: getattr(workers[node][1], method.__name__).remote(*args_by_node[node])
             for node in args_by_node.keys() & workers
         }
         while (left_s := began_s + timeout_s - time.monotonic()) > 0:
@@ -140,12 +140,26 @@ class RayCluster(Cluster):
                 replies.errors[node] = f"the worker on {node} died or was cut off"
         return replies
 
-    def _send(self, node_id: str, worker: Any, method: Any, args: tuple[Any, ...]) -> Any:
-        if method is not Worker.monitor:
-            return getattr(worker, method.__name__).remote(*args)
-        beat, report = worker.beat_and_monitor.remote(*args)
-        self._note_beat(node_id, beat)
-        return report
+    def listen(self, node: str, request: Request) -> Future[News]:
+        if (found := self._workers.get(node)) is None:
+            failed: Future[News] = Future()
+            failed.set_exception(LookupError(f"node {node} left the cluster"))
+            return failed
+        node_id, worker = found
+        call: Future[News] = worker.news.remote(request).future()
+        self._listening[node_id] = call
+        call.add_done_callback(lambda done: self._note_news(node_id, done))
+        return call
+
+    def _note_news(self, node_id: str, call: Future[News]) -> None:
+        """Count an answer as a beat. After a failure, beats find out what became of the worker."""
+        if self._listening.get(node_id) is call:
+            del self._listening[node_id]
+        if call.exception() is None:
+            self._last_beat_s[node_id] = now_s = time.monotonic()
+            has_work = call.result().has_work
+            (self._at_work.add if has_work else self._at_work.discard)(node_id)
+            self._needed_s[node_id] = now_s if has_work else self._needed_s.get(node_id, now_s)
 
     def _silent(self) -> set[str]:
         """Return the ids of the nodes that used to answer, and have left a beat waiting."""
@@ -178,10 +192,13 @@ class RayCluster(Cluster):
             self._workers = {n: w for n, w in self._workers.items() if w[0] not in dead}
             if self._is_guest:
                 self._rest_idle_nodes(now_s)
-        self._place_workers()
+        if dead or now_s - self._placed_s >= len(self._workers) * _PLACE_S_PER_NODE:
+            self._placed_s = now_s
+            self._place_workers()
         self._send_beats(
             (node_id, worker)
             for node_id, worker in self._workers.values()
+            if node_id not in self._listening
             if now_s - self._last_beat_s.get(node_id, -math.inf) > _BEAT_ALONE_AFTER_S
         )
 
@@ -197,7 +214,7 @@ class RayCluster(Cluster):
         self._beats[call] = node_id, sent_s
 
     def _rest_idle_nodes(self, now_s: float) -> None:
-        in_use = nodes_in_use()
+        in_use = nodes_in_use() | self._at_work
         self._resting -= in_use
         for node_id, worker in self._workers.values():
             if node_id in in_use and node_id in self._needed_s:

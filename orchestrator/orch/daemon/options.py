@@ -17,7 +17,7 @@ from orch.daemon import network
 from orch.daemon.addresses import Address
 from orch.daemon.plan import ControllerPlan, NodePlan, UpPlan
 from orch.errors import InputError
-from orch.settings import Settings, WatchOptions, load_settings
+from orch.settings import SIGNED, Settings, WatchOptions, load_settings
 from orch_storage.store import absolute_url
 from orch_workers.host.paths import state_dir
 
@@ -28,7 +28,7 @@ RAY_PORT = 6380
 _API_TOKEN_FILE, _RAY_TOKEN_FILE = "token", "ray-token"
 _NODE_NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
 _ALLOWING = ("any_process", "allow_inject")
-_WATCHING = ("watch", "webhook", "capture_budget", "cool_down", "retain")
+_WATCHING = ("watch", "webhook", "webhook_link", "capture_budget", "cool_down", "retain")
 _MAX_RETAIN_S = 100 * 365 * 86_400
 _NOT_WITH = {
     "join": ("ray_address", "host", "port", "ray_port", *_ALLOWING, *_WATCHING),
@@ -51,6 +51,7 @@ class UpOptions:
     no_worker: bool = False
     watch: bool = False
     webhook: str | None = None
+    webhook_link: str | None = None
     capture_budget: float | None = None
     """A percentage of a job's time."""
     cool_down: float | None = None
@@ -125,6 +126,11 @@ def _watching(options: UpOptions, webhook: str | None) -> WatchOptions:
         # The URL is a secret, so the message does not repeat it.
         raise InputError("--webhook, or ORCH_WEBHOOK, takes an http:// or https:// URL.") from None
     found = WatchOptions(watch=options.watch, webhook=url or None, retain_s=options.retain)
+    found.link = options.webhook_link
+    if found.link not in (None, SIGNED) and not re.fullmatch(
+        r"https?://[^\s<>#]+", found.link or ""
+    ):
+        raise InputError(f"--webhook-link takes the live page's URL, or the word {SIGNED}.")
     if options.capture_budget is not None:
         found.capture_share = options.capture_budget / 100
     if options.cool_down is not None:

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar, TypeVarTuple
 
 from orch_workers.capture.task import BusyError
+from orch_workers.monitor.news import News, Request
 from orch_workers.worker import Worker
 
 T = TypeVar("T")
@@ -55,6 +56,10 @@ class Cluster(ABC):
         timeout_s: float = CALL_TIMEOUT_S,
     ) -> Replies[T]:
         """Call a method of `Worker` on several nodes at once, each with its own arguments."""
+
+    @abstractmethod
+    def listen(self, node: str, request: Request) -> Future[News]:
+        """Ask a node for its news, which come when it has some."""
 
     def ask_all(
         self, method: Callable[[Worker, *Args], T], *args: *Args, timeout_s: float = CALL_TIMEOUT_S

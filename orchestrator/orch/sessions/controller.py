@@ -7,7 +7,7 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Literal, Self, TypeVar
+from typing import Literal, Protocol, Self, TypeVar
 
 from orch.errors import InputError, OrchError
 from orch.sessions.cluster import CALL_TIMEOUT_S, Args, Cluster
@@ -38,8 +38,16 @@ RECOVER_EVERY_S = 5
 _KINDS: dict[str, type[QueuedRun]] = {"profile": ProfileRun, "hang": HangRun}
 _MAX_OPEN_SESSIONS = 100
 _FINISHED_SESSIONS_KEPT = 100
-_DISCOVERY_TIMEOUT_S = 30
+_DISCOVERY_TIMEOUT_S, _KNOWN_TIMEOUT_S = 30, 5
 _WORKER_RESTART_S = 15
+
+
+class Registry(Protocol):
+    """What a lasting controller knows of its nodes without asking them."""
+
+    def nodes_of(self, job: str | None, run: str | None) -> set[str]: ...
+
+    def uploads(self) -> dict[str, int]: ...
 
 
 class Controller:
@@ -60,6 +68,7 @@ class Controller:
         """
         self.archive, self.cluster, self.clock = archive, cluster, clock
         self.on_finished: list[Callable[[Manifest], None]] = []
+        self.registry: Registry | None = None
         self._any_process, self._allow_inject = any_process, allow_inject
         self._sessions: dict[str, QueuedRun] = {}
         self._open: dict[str, QueuedRun] = {}
@@ -125,7 +134,7 @@ class Controller:
                 "with `orch up --allow-inject`, or the chart's controller.allowInject."
             )
         if not spec.names_processes:
-            return select(spec, self._discover(Worker.ranks))
+            return self._select_known(spec) or select(spec, self._discover(Worker.ranks))
         if not self._any_process:
             raise InputError(
                 "This controller profiles only training jobs. Its operator can allow --pid and "
@@ -194,7 +203,7 @@ class Controller:
             run.cancel()
         self._wait_for_all([*(run.finished for run in runs), self._recovered], timeout_s)
 
-    def repeat(self, chore: Callable[[], object], every_s: float | Callable[[], float]) -> None:
+    def repeat(self, chore: Callable[[], object], every_s: float) -> None:
         """Run a chore on a thread of its own, now and then again, until the controller closes."""
 
         def loop() -> None:
@@ -204,9 +213,25 @@ class Controller:
                         chore()
                 except Exception:
                     log.exception("%s failed", chore.__name__)
-                self.clock.wait(self._closing, every_s() if callable(every_s) else every_s)
+                self.clock.wait(self._closing, every_s)
 
         threading.Thread(target=loop, name=f"orch-{chore.__name__}", daemon=True).start()
+
+    def _select_known(self, spec: SessionSpec) -> Selection | None:
+        """Ask only the nodes that are known to have the job. Return None unless it is all there."""
+        if not (nodes := self.registry and self.registry.nodes_of(spec.job, spec.run)):
+            return None
+        replies = self.cluster.call(sorted(nodes), Worker.ranks, timeout_s=_KNOWN_TIMEOUT_S)
+        found = (one for some in replies.values.values() for one in some)
+        with contextlib.suppress(InputError):
+            selection = select(spec, [p for p in found if is_within(p.scope, self.archive.scopes)])
+            size = selection.run.world_size or 0
+            return (
+                None
+                if replies.errors or set(range(size)) - selection.run.ranks.keys()
+                else selection
+            )
+        return None
 
     def _ask_ranks(
         self,
@@ -275,7 +300,7 @@ class Controller:
 
     def _recover(self) -> None:
         try:
-            self._recovery.finish_abandoned()
+            self._recovery.finish_abandoned(self.registry.uploads() if self.registry else {})
         finally:
             self._recovered.set()
 

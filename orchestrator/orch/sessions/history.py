@@ -133,7 +133,7 @@ def job_history(store: Store, found: FoundRun) -> JobHistory:
     latest = _attempt(digests, past, found.stored, ended)
     others = [one for one in launches if not _is_same(one, found, latest)]
     history.earlier_runs = list(map(_earlier_run, others[:_EARLIER_RUNS]))
-    if latest and not any(part.leads and not part.trains for part in found.parts.values()):
+    if latest and not any(part.serves for part in found.parts.values()):
         history.goodput = goodput_of([*_leading_to(latest, others), latest])
     _name_roles(history.findings, found)
     return history

@@ -53,7 +53,9 @@ class QueuedRun(SessionRun):
 
     def _wanted_processes(self) -> set[tuple[str | None, int]]:
         # A session for a given step cannot wait, so it takes no place in the line.
-        ranks = self.manifest.ranks if self.spec.start_step is None else []
+        ranks = (
+            self.manifest.ranks if self.spec.start_step is None and self.spec.locks_ranks else []
+        )
         return {(rank.node, rank.pid) for rank in ranks if rank.pid is not None}
 
     def _wait_for_start(self) -> None:

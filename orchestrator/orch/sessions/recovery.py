@@ -13,6 +13,7 @@ from orch_storage import leases
 from orch_storage.errors import NotFoundError
 from orch_storage.leases import Lease
 from orch_storage.manifest import Manifest
+from orch_workers.capture.task import Unfinished
 from orch_workers.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -45,29 +46,37 @@ class Recovery:
         self.inherited: dict[str, Manifest] = {}
         """The abandoned sessions that nodes are still recording."""
 
-    def finish_abandoned(self) -> None:
-        """Resume or merge each session whose lease nobody holds, once its nodes have uploaded."""
-        nodes = self._cluster.nodes()
-        replies = self._cluster.call(nodes, Worker.unfinished, timeout_s=_UPLOAD_TIMEOUT_S)
-        # Copied before the leases are read, so that a session that ends meanwhile is left alone.
-        busy = set(self._own_ids).union(*(state.sessions for state in replies.values.values()))
-        if not self._may_have_leases({node: s.uploads for node, s in replies.values.items()}):
+    def finish_abandoned(self, uploads: dict[str, int]) -> None:
+        """Resume or merge each session whose lease nobody holds, once its nodes have uploaded.
+
+        `uploads` counts each node's late uploads, which leave leases.
+        """
+        if self._start is None:
+            uploads = {node: one.uploads for node, one in self._unfinished().items()}
+        if not self._may_have_leases(uploads):
             return
+        # Copied before the leases are read, so that a session that ends meanwhile is left alone.
+        own = set(self._own_ids)
         held = leases.held(self._archive.store)
         self._look_at_s = self._clock.monotonic_s() + (0 if held else _LOOK_EVERY_S)
+        own.update(self._own_ids)
+        abandoned = [one for one in held if one.session_id not in own and self._is_abandoned(one)]
+        states = self._unfinished().values() if abandoned else ()
+        busy = {session_id for state in states for session_id in state.sessions}
         self.inherited = {
             manifest.id: manifest
-            for lease in held
-            if lease.session_id in busy and lease.session_id not in self._own_ids
-            if self._is_abandoned(lease) and (manifest := self._running(lease))
+            for lease in abandoned
+            if lease.session_id in busy and (manifest := self._running(lease))
         }
-        for lease in held:
-            is_busy = lease.session_id in busy or lease.session_id in self._own_ids
-            if not is_busy and self._is_abandoned(lease):
-                try:
-                    self._finish(lease)
-                except OrchError as error:
-                    log.warning("session %s cannot be finished yet: %s", lease.session_id, error)
+        for lease in (one for one in abandoned if one.session_id not in busy):
+            try:
+                self._finish(lease)
+            except OrchError as error:
+                log.warning("session %s cannot be finished yet: %s", lease.session_id, error)
+
+    def _unfinished(self) -> dict[str, Unfinished]:
+        nodes = self._cluster.nodes()
+        return self._cluster.call(nodes, Worker.unfinished, timeout_s=_UPLOAD_TIMEOUT_S).values
 
     def stop(self, manifest: Manifest) -> None:
         """Close an inherited session's window. It is merged once its nodes have uploaded."""

@@ -58,6 +58,7 @@ def parts_of(ranks: Mapping[int, RankProcess]) -> dict[int, Part]:
     )
     for part in parts.values():
         part.leads = part.role == parts[first].role
+        part.serves = not parts[first].trains
         part.trains = parts[first].trains if part.leads else part.trains
     return parts
 

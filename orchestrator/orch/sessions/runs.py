@@ -41,10 +41,10 @@ class Run:
         """Return the ranks of the role whose steps are the job's."""
         return {rank: one for rank, one in self.ranks.items() if not one.part or one.part.leads}
 
-    @property
+    @cached_property
     def serves(self) -> bool:
         """Return whether it updates no weights, and so may have no work to do."""
-        return any(one.part and not one.part.trains for one in self.leaders.values())
+        return any(one.part and one.part.serves for one in self.ranks.values())
 
     @property
     def lead(self) -> RankProcess | None:

@@ -4,19 +4,22 @@ Every change goes to the store, from which the next controller carries on. While
 incidents wait in memory, and are announced all the same.
 """
 
+import contextlib
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
+from urllib.parse import urlencode
 
 import msgspec
 
 from orch.errors import OrchError
 from orch.sessions.controller import Controller
 from orch.sessions.publish import new_manifest, publish, put_files
-from orch.triggers import captures
+from orch.settings import SIGNED
+from orch.triggers import captures, crashes
 from orch.triggers.captures import CaptureBudget
 from orch.triggers.launches import Launch
 from orch.triggers.webhook import Webhook
@@ -34,8 +37,13 @@ from orch_workers.spec import SessionSpec
 
 log = logging.getLogger(__name__)
 
-_KEPT_IN_MEMORY = 1000
-_SAVE_EVERY_S = 1
+RESTARTED = "The job is making steps again."
+
+# Of those that are over: in all, and besides for each launch that still runs.
+_KEPT_IN_MEMORY, _KEPT_FOR_A_LAUNCH = 200, 50
+_LOADED = 1000
+_SAVE_EVERY_S, _REPORT_AGAIN_S, _LONGEST_SAVE_S = 1, 30, 3
+_LOOP = "It has crashed in this way"
 _CAPTURE_TIMEOUT_S = 900
 # How long a capture may be out of reach, as while its controller is replaced or the store is away.
 _CAPTURE_SILENCE_S = 20
@@ -50,19 +58,24 @@ class Evidence(NamedTuple):
 
 
 class Incidents:
-    """`address` is the live page's, to which a webhook links if the store gives no links."""
+    """`link` is the live page's address, or `SIGNED` for a link that the store signs."""
 
     def __init__(
-        self, controller: Controller, budget: CaptureBudget, webhook: Webhook | None, address: str
+        self, controller: Controller, budget: CaptureBudget, webhook: Webhook | None, link: str
     ) -> None:
         self.is_loaded = False
         """Until it is, a new incident might repeat a stored one."""
         self.counts: Counter[tuple[str, str, str]] = Counter()
         """How many this controller has opened, by job, scope and kind."""
         self._controller, self._archive = controller, controller.archive
-        self._budget, self._webhook, self._address = budget, webhook, address
+        self._budget, self._webhook, self._link_to = budget, webhook, link
         self._all: dict[str, StoredIncident] = {}
+        self._by_run: dict[str, list[StoredIncident]] = {}
         self._saved: dict[str, bytes] = {}
+        self._changing, self._saving = threading.Lock(), threading.Lock()
+        self._report_at_s: dict[str, float] = {}
+        self.live_runs: set[str] | None = None
+        """The launches that the controller follows, once it knows them."""
         self._reports: dict[str, tuple[Manifest, Evidence]] = {}
         controller.repeat(self._keep_stored, _SAVE_EVERY_S)
 
@@ -71,7 +84,10 @@ class Incidents:
         return list(self._all.values())
 
     def of(self, launch: Launch) -> list[StoredIncident]:
-        return [incident for incident in self.all() if incident.run == launch.name]
+        return self._by_run.get(launch.name, [])
+
+    def of_job(self, scope: str, job: str) -> list[StoredIncident]:
+        return [one for one in self.all() if (one.scope, one.job) == (scope, job)]
 
     def search(self, job: str | None, limit: int | None, scopes: Scopes) -> list[Incident]:
         """Return the newest incidents first, with the changes that are not stored yet."""
@@ -109,11 +125,33 @@ class Incidents:
             closed=now if alarm.kind == "stall" else None,
             seen_step=launch.step,
             first_finding=alarm.finding,
+            was_ms=alarm.was_ms,
         )
+        if alarm.kind == "crash":
+            _note_crash(incident, launch)
         log.info("incident %s step %d: %s", incident.id, launch.step, alarm.kind)
-        self._all[incident.id] = incident
+        self._add(incident)
         self.counts[incident.job, incident.scope, incident.kind] += 1
         self._carry_on(incident, evidence, launch.run.id if alarm.kind == "slowdown" else None)
+
+    def crashed(self, launch: Launch, crash: Finding, evidence: Evidence) -> None:
+        """Open an incident for a crash, unless the job is crashing in a loop."""
+        earlier = self.of_job(launch.run.scope, launch.job)
+        # The controller before this one may have counted it.
+        ended_ns = _first_end_ns(launch)
+        if any(one.crashed_ns == ended_ns for one in earlier):
+            return
+        if (loop := crashes.repeated(crash, launch, earlier, self.now())) is None:
+            self.open(launch, Alarm("crash", crash), evidence)
+            return
+        _note_crash(loop, launch)
+        loop.crashes += 1
+        notes = [note for note in loop.notes if note != RESTARTED and not note.startswith(_LOOP)]
+        loop.notes = [*notes, f"{_LOOP} {loop.crashes} times, last in run {launch.name}."]
+        self.reopen(loop)
+
+    def reopen(self, incident: StoredIncident) -> None:
+        incident.closed = None
 
     def close(self, incident: StoredIncident, note: str | None = None) -> None:
         if incident.closed is None:
@@ -137,9 +175,7 @@ class Incidents:
         threading.Thread(target=carry_on, name="orch-incident", daemon=True).start()
 
     def _start_capture(self, incident: StoredIncident, run: str) -> None:
-        earlier = [
-            one for one in self.all() if (one.scope, one.job) == (incident.scope, incident.job)
-        ]
+        earlier = self.of_job(incident.scope, incident.job)
         if refusal := self._budget.refusal(earlier, incident.run, incident.opened):
             incident.notes.append(f"There was no capture, because {refusal}.")
             return
@@ -194,52 +230,100 @@ class Incidents:
         raise OrchError("It did not end in time.")
 
     def _announce(self, incident: StoredIncident) -> None:
+        def mark(is_announced: bool) -> None:
+            """Store the mark before the message leaves, so that no successor sends it again."""
+            incident.is_announced = is_announced
+            saving = threading.Thread(target=self._try_to_save, args=(incident,), daemon=True)
+            saving.start()
+            saving.join(_LONGEST_SAVE_S)
+
         if self._webhook and self.now() - incident.opened < _TOO_OLD_TO_ANNOUNCE:
             # Whoever follows the link should find the report, unless the store is away.
-            self._wait_until(lambda: incident not in self.unsaved(), 3 * _SAVE_EVERY_S)
-            if failure := self._webhook.post(incident.public(), self._link(incident)):
-                incident.notes.append(f"Nobody was told: the webhook {failure}.")
+            mark(False)
+            if note := self._webhook.post(incident.public(), self._link(incident), mark):
+                incident.notes.append(note)
         incident.is_announced = True
 
-    def _wait_until(self, is_done: Callable[[], bool], timeout_s: float) -> None:
-        clock = self._controller.clock
-        deadline_s = clock.monotonic_s() + timeout_s
-        while not is_done() and clock.monotonic_s() < deadline_s:
-            clock.wait(threading.Event(), 0.1)
-
     def _link(self, incident: StoredIncident) -> str:
+        if self._link_to != SIGNED:
+            return f"{self._link_to.rstrip('/')}/#incidents?{urlencode({'job': incident.job})}"
         prefix = layout.session_prefix(incident.scope, incident.job, incident.session or "")
-        try:
-            link = self._archive.store.link(f"{prefix}/{layout.REPORT}", MAX_LINK_S)
-        except StoreError:
-            return self._address
-        return self._address if link.startswith("file:") else link
+        with contextlib.suppress(StoreError):
+            return self._archive.store.link(f"{prefix}/{layout.REPORT}", MAX_LINK_S)
+        return ""
 
     def _keep_stored(self) -> None:
         if not self.is_loaded:
             self._load()
         for incident in self.unsaved():
+            self._save(incident)
+        for incident_id in list(self._reports):
+            self._save_report(incident_id)
+        self._forget_old()
+
+    def _try_to_save(self, incident: StoredIncident) -> None:
+        with contextlib.suppress(StoreError):
+            self._save(incident)
+
+    def _save(self, incident: StoredIncident) -> None:
+        self._save_report(incident.id)
+        with self._saving:
             data = msgspec.json.encode(incident)
-            copy = msgspec.json.decode(data, type=StoredIncident)
-            if report := self._reports.get(incident.id):
-                manifest, (summary, files) = report
+            if self._saved.get(incident.id) != data:
+                watching.save_incident(
+                    self._archive.store, msgspec.json.decode(data, type=StoredIncident)
+                )
+                self._saved[incident.id] = data
+
+    def _save_report(self, incident_id: str) -> None:
+        """Store a report if one is due. Its job's folder alone may be what cannot be written."""
+        now_s = self._controller.clock.monotonic_s()
+        with self._saving, contextlib.suppress(StoreError):
+            if incident_id in self._reports and now_s >= self._report_at_s.get(incident_id, 0):
+                self._report_at_s[incident_id] = now_s + _REPORT_AGAIN_S
+                manifest, (summary, files) = self._reports[incident_id]
                 put_files(self._archive, manifest, files)
                 publish(self._archive, manifest, summary)
-                del self._reports[incident.id]
-            watching.save_incident(self._archive.store, copy)
-            self._saved[incident.id] = data
+                del self._reports[incident_id], self._report_at_s[incident_id]
+
+    def _add(self, incident: StoredIncident) -> None:
+        with self._changing:
+            self._all[incident.id] = incident
+            self._by_run[incident.run] = [*self._by_run.get(incident.run, ()), incident]
+
+    def _forget_old(self) -> None:
         for old in self.all()[:-_KEPT_IN_MEMORY]:
-            if old.closed and old.is_announced:
-                del self._all[old.id], self._saved[old.id]
+            own = self._by_run[old.run]
+            is_live = self.live_runs is None or old.run in self.live_runs
+            is_needed = is_live and any(one is old for one in own[-_KEPT_FOR_A_LAUNCH:])
+            is_stored = self._saved.get(old.id) == msgspec.json.encode(old)
+            if old.closed and old.is_announced and is_stored and not is_needed:
+                with self._changing:
+                    for kept in self._all, self._saved, self._reports, self._report_at_s:
+                        kept.pop(old.id, None)
+                    self._by_run[old.run] = [one for one in self._by_run[old.run] if one is not old]
+                    if not self._by_run[old.run]:
+                        del self._by_run[old.run]
 
     def _load(self) -> None:
+        """Read the recent incidents, and the open ones however old."""
         self._archive.store.check()
-        stored = watching.load_incidents(self._archive.store, None, _KEPT_IN_MEMORY)[::-1]
+        every = enumerate(watching.incidents_before(self._archive.store, None))
+        stored = [one for age, one in every if age < _LOADED or not one.closed][::-1]
         self._saved = {incident.id: msgspec.json.encode(incident) for incident in stored}
-        self._all, self.is_loaded = {incident.id: incident for incident in stored}, True
         for incident in stored:
-            if not incident.is_announced:
-                self._carry_on(incident, Evidence(Summary(findings=[incident.first_finding])), None)
+            self._add(incident)
+        self.is_loaded = True
+        for incident in (one for one in stored if not one.is_announced):
+            self._carry_on(incident, Evidence(Summary(findings=[incident.first_finding])), None)
+
+
+def _first_end_ns(launch: Launch) -> int:
+    return min(one.time_ns for one in launch.endings.values())
+
+
+def _note_crash(incident: StoredIncident, launch: Launch) -> None:
+    incident.crashed_ns, incident.rendezvous = _first_end_ns(launch), crashes.rendezvous_of(launch)
 
 
 def _explaining(incident: StoredIncident, findings: list[Finding]) -> list[Finding]:

@@ -11,21 +11,18 @@ from orch.sessions.controller import Controller
 from orch.settings import WatchOptions
 from orch.triggers.captures import CaptureBudget
 from orch.triggers.choices import Choices
-from orch.triggers.detector import Detector
-from orch.triggers.incidents import Incidents
+from orch.triggers.crashes import is_restart
+from orch.triggers.detector import Detector, follow_up_s
+from orch.triggers.incidents import RESTARTED, Incidents
 from orch.triggers.launches import Launch, Launches
 from orch.triggers.retention import Retention
 from orch.triggers.webhook import Webhook
 from orch_storage.errors import StoreError
-from orch_workers.discovery import RankProcess
-from orch_workers.worker import Worker
+from orch_workers.monitor.news import Brief
 
 log = logging.getLogger(__name__)
 
-_TICK_S, _SLOWEST_TICK_S = 2, 5
-# A call to a node takes about 1 ms of the controller's one core, so ticks take a quarter of it.
-_TICK_S_PER_NODE = 0.004
-_LOST_TIME_EVERY_S = 30
+_TICK_S, _ROUND_S, _ROUND_S_PER_LAUNCH = 0.5, 2, 0.005
 # Only another controller on the same store can change the choices unseen.
 _RELOAD_EVERY_S = 300
 _LAUNCHES_AT_ONCE = 16
@@ -43,46 +40,67 @@ class Watcher:
         self.choices = Choices(controller.archive.store, by_default=options.watch)
         self.webhook = Webhook(options.webhook, self._clock) if options.webhook else None
         budget = CaptureBudget(options.capture_share, options.cool_down_s)
-        self.incidents = Incidents(controller, budget, self.webhook, address)
-        self.launches = Launches(controller)
-        self.lost_pcts: dict[str, float | None] = {}
+        self.incidents = Incidents(controller, budget, self.webhook, options.link or address)
+        controller.registry = self.launches = Launches(controller, self._brief)
         self.ended: dict[tuple[str, str], Launch] = {}
         """By scope and job, the last launch of those that have lately ended."""
         self.ticked_s = self._began_s = self._clock.monotonic_s()
-        self._reload_at_s = 0.0
+        self._reload_at_s = self._round_at_s = 0.0
+        self._over: set[str] = set()
         self._detectors: dict[str, Detector] = {}
         self._tasks: dict[str, Future[None]] = {}
         self._pool = ThreadPoolExecutor(_LAUNCHES_AT_ONCE, "orch-detector")
-        controller.repeat(self._reload_choices, _TICK_S)
-        controller.repeat(self._read_lost_time, _LOST_TIME_EVERY_S)
-        controller.repeat(self._tick, lambda: tick_s(self.launches))
+        controller.repeat(self._reload_choices, _ROUND_S)
+        controller.repeat(self.tick, _TICK_S)
         if options.retain_s is not None:
             Retention(controller, self.launches, self.incidents, options.retain_s)
 
     def is_watched(self, launch: Launch) -> bool:
         return self.choices.is_watched(launch.job, launch.run.scope)
 
-    def _tick(self) -> None:
-        self.launches.refresh(self._settled())
-        launches = self.launches.all
-        ended = self.ended | {
-            (one.run.scope, one.job): one for one in launches.values() if one.has_ended
-        }
-        self.ended = dict(sorted(ended.items(), key=lambda item: item[1].ended_ns)[-_ENDED_KEPT:])
-        with contextlib.suppress(StoreError):
-            for launch in launches.values():
-                self.choices.bind(launch.job, launch.run.scope)
-        watched = {name for name, launch in launches.items() if self.is_watched(launch)}
-        self._tasks = {name: task for name, task in self._tasks.items() if not task.done()}
-        self._detectors = {name: one for name, one in self._detectors.items() if name in watched}
-        if self._is_ready:
-            for name in watched - self._tasks.keys():
-                if name not in self._detectors:
-                    self._detectors[name] = Detector(self._controller, self.incidents)
-                if task := self._detectors[name].next_task(launches[name]):
-                    self._tasks[name] = self._pool.submit(_logged, task, launches[name])
+    def tick(self) -> None:
+        """Take in the nodes' news, start on the work that it calls for, and ask for more."""
+        changed = self.launches.take_news()
+        launches, now_s = self.launches.all, self._clock.monotonic_s()
+        # What depends on the time alone, or on a choice, is looked at less often.
+        is_round = now_s >= self._round_at_s
+        if is_round:
+            self._round_at_s = now_s + max(_ROUND_S, len(launches) * _ROUND_S_PER_LAUNCH)
+            self._detectors = {
+                name: one for name, one in self._detectors.items() if name in launches
+            }
+        done = {name for name, task in self._tasks.items() if task.done()}
+        self._tasks = {name: task for name, task in self._tasks.items() if name not in done}
+        changed = set(launches) if is_round else (changed | done) & launches.keys()
+        for name in changed:
+            self._look_at(launches[name])
+        if is_round and self._is_ready:
             self._close_left_over()
+        self._over = (self._over | {n for n in changed if launches[n].has_ended}) & launches.keys()
+        self.launches.ask(self._settled(), changed)
         self.ticked_s = self._clock.monotonic_s()
+
+    def _look_at(self, launch: Launch) -> None:
+        name = launch.name
+        if launch.has_ended:
+            ended = self.ended | {(launch.run.scope, launch.job): launch}
+            self.ended = dict(
+                sorted(ended.items(), key=lambda item: item[1].ended_ns)[-_ENDED_KEPT:]
+            )
+        with contextlib.suppress(StoreError):
+            self.choices.bind(launch.job, launch.run.scope)
+        if not self.is_watched(launch):
+            self._detectors.pop(name, None)
+        elif self._is_ready and name not in self._tasks:
+            if name not in self._detectors:
+                self._detectors[name] = Detector(self._controller, self.incidents)
+            if task := self._detectors[name].next_task(launch):
+                self._tasks[name] = self._pool.submit(_logged, task, launch)
+
+    def _brief(self, launch: Launch) -> Brief:
+        return Brief(
+            is_watched=self.is_watched(launch), follow_up_s=follow_up_s(self.incidents.of(launch))
+        )
 
     @property
     def _is_ready(self) -> bool:
@@ -90,25 +108,30 @@ class Watcher:
 
     def _settled(self) -> set[str]:
         """Return the launches that have ended, and about which nothing is left to find or store."""
-        ended = [one for one in self.launches.all.values() if one.has_ended]
+        ended = [one for name in self._over if (one := self.launches.all[name]).has_ended]
         if not (ended and self._is_ready):
             return set()
-        judged = {name for name, detector in self._detectors.items() if detector.is_over}
+        judged = {
+            name for name in self._over if name in self._detectors and self._detectors[name].is_over
+        }
         judged -= {incident.run for incident in self.incidents.unsaved()}
         return {one.name for one in ended if one.name in judged or not self.is_watched(one)}
 
     def _close_left_over(self) -> None:
         """Close the incidents that no detector looks after."""
         launches, incidents = self.launches.all, self.incidents
+        stepping: dict[tuple[str, str], list[Launch]] = defaultdict(list)
+        for launch in launches.values():
+            if not launch.endings and any(one.stepping for one in launch.vitals.values()):
+                stepping[launch.run.scope, launch.job].append(launch)
+        incidents.live_runs = set(launches)
         for incident in (one for one in incidents.all() if not one.closed):
             if incident.kind == "crash":
                 if any(
-                    (one.run.scope, one.job) == (incident.scope, incident.job)
-                    and one.name > incident.run
-                    and one.pulses
-                    for one in launches.values()
+                    is_restart(one, incident, incidents.of_job(incident.scope, incident.job))
+                    for one in stepping[incident.scope, incident.job]
                 ):
-                    incidents.close(incident, "The job is making steps again.")
+                    incidents.close(incident, RESTARTED)
                 elif incidents.now() - incident.opened > _CRASH_STAYS_OPEN:
                     incidents.close(incident, "The job was not started again within a day.")
             elif not self.choices.is_watched(incident.job, incident.scope):
@@ -120,23 +143,6 @@ class Watcher:
         if not self.choices.is_loaded or self._clock.monotonic_s() >= self._reload_at_s:
             self._reload_at_s = self._clock.monotonic_s() + _RELOAD_EVERY_S
             self.choices.listed()
-
-    def _read_lost_time(self) -> None:
-        leads: dict[str, dict[str, RankProcess]] = defaultdict(dict)
-        for launch in self.launches.all.values():
-            for rank in list(launch.pulses)[:1]:
-                leads[launch.run.ranks[rank].node][launch.name] = launch.run.ranks[rank]
-        calls = {node: (own,) for node, own in leads.items()}
-        replies = self._controller.cluster.call_each(Worker.lost_pcts, calls).values
-        self.lost_pcts = {name: pct for some in replies.values() for name, pct in some.items()}
-
-
-def tick_s(launches: Launches) -> float:
-    """Return the time between two rounds of calls. It is longer with no job, or many nodes."""
-    if not launches.has_ranks and not launches.silent:
-        return _SLOWEST_TICK_S
-    node_count = len(launches.answering) + len(launches.silent)
-    return min(max(_TICK_S, node_count * _TICK_S_PER_NODE), _SLOWEST_TICK_S)
 
 
 def _logged(task: Callable[[Launch], None], launch: Launch) -> None:

@@ -44,7 +44,9 @@ class Watching:
     def launch_of(self, job):
         def stepping():
             own = (one for one in self.watcher.launches.all.values() if one.job == job.name)
-            return next((one for one in own if len(one.pulses) == job.size and one.step > 20), None)
+            return next(
+                (one for one in own if len(one.stepping) == job.size and one.step > 20), None
+            )
 
         return self.until(stepping)
 

@@ -5,7 +5,7 @@ import pytest
 from orch_storage import watching
 from orch_storage.store import Store
 from orch_workers.monitor import node
-from orch_workers.monitor.node import Monitor, Orders
+from orch_workers.monitor.node import Monitor, Orders, Placement
 from tests.support.processes import wait_for
 from tests.support.service import LightJob
 
@@ -35,7 +35,7 @@ class Node:
 
     def place(self, job, ranks, settled=()):
         own = {key: one.process.rank for key, one in self.followed(job).items()}
-        places = {key: (LAUNCH, rank) for key, rank in own.items() if rank in ranks}
+        places = {key: Placement(LAUNCH, rank) for key, rank in own.items() if rank in ranks}
         self.orders = Orders(store_url=self.store.url, places=places, settled=set(settled))
         self.monitor.report(self.orders)
 

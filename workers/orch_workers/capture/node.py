@@ -54,7 +54,7 @@ class NodeSession:
         self.finished = threading.Event()
         with contextlib.ExitStack() as undo:
             self._locks = undo.enter_context(contextlib.ExitStack())
-            for rank, process in sorted(task.ranks.items()):
+            for rank, process in sorted(task.ranks.items()) if task.spec.locks_ranks else ():
                 _lock_rank(self._locks.enter_context(socket.socket(socket.AF_UNIX)), rank, process)
             name = f"{task.session_id}-{layout.segment(node)}"
             self._spool = Spool.create(spool_root, name, Destination(task.store_url, task.prefix))

@@ -113,7 +113,7 @@ class Monitor:
             self.discover()
             chores.append((self.discover, _SCAN_EVERY_S))
         for chore, every_s in chores:
-            threading.Thread(target=self._repeat, args=(chore, every_s), daemon=True).start()
+            self.repeat(chore, every_s)
 
     @property
     def has_ranks(self) -> bool:
@@ -161,12 +161,17 @@ class Monitor:
         followers = self._launches(self._places, dict(self._followers)).get(launch or "")
         return self._kept(followers) if followers else None
 
-    def _repeat(self, chore: Callable[[], object], every_s: float) -> None:
-        while not self._is_over.wait(every_s):
-            try:
-                chore()
-            except Exception:
-                log.exception("%s failed", chore.__name__)
+    def repeat(self, chore: Callable[[], object], every_s: float) -> None:
+        """Run a chore on a thread of its own, again and again until this is closed."""
+
+        def loop() -> None:
+            while not self._is_over.wait(every_s):
+                try:
+                    chore()
+                except Exception:
+                    log.exception("%s failed", chore.__name__)
+
+        threading.Thread(target=loop, daemon=True).start()
 
     def discover(self) -> None:
         """Follow new ranks."""
@@ -284,17 +289,14 @@ class Monitor:
         settled, places, followers = self._orders.settled, self._places, dict(self._followers)
         launches = self._launches(places, followers)
         unplaced = [followers[key] for key in followers.keys() - places]
-        try:
-            done = {
-                name
-                for name, ranks in launches.items()
-                if not _end_lacks_a_rank(ranks.values(), unplaced) and self._save(name, ranks)
-            }
-        except StoreError:
-            self._is_behind, done = True, set()
-            self._retry_at_s = time.monotonic() + _SAVE_AGAIN_S
-        else:
-            self._is_behind = False
+        done, is_behind = set[str](), False
+        for name, ranks in launches.items():
+            try:
+                if not _end_lacks_a_rank(ranks.values(), unplaced) and self._save(name, ranks):
+                    done.add(name)
+            except StoreError:
+                is_behind, self._retry_at_s = True, time.monotonic() + _SAVE_AGAIN_S
+        self._is_behind = is_behind
         done &= settled
         for key, follower in followers.items():
             is_old = (

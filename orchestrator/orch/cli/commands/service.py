@@ -53,6 +53,12 @@ def up(
     webhook: Annotated[
         str | None, value("URL", "Where to post incidents, as ORCH_WEBHOOK.")
     ] = None,
+    webhook_link: Annotated[
+        str | None,
+        value(
+            "URL", "The live page as people reach it, or `signed` for a link that anyone can open."
+        ),
+    ] = None,
     capture_budget: Annotated[
         str | None, value("PERCENT", "What automatic captures may cost a job. Default: 1%.")
     ] = None,
@@ -87,6 +93,7 @@ def up(
         no_worker=no_worker,
         watch=watch,
         webhook=webhook,
+        webhook_link=webhook_link,
         capture_budget=values.percent("--capture-budget", capture_budget),
         cool_down=values.seconds("--cool-down", cool_down),
         retain=values.seconds("--retain", retain),

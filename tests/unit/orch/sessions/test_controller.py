@@ -20,7 +20,7 @@ def brief(job, **options):
 
 
 def endless(job, **options):
-    return SessionSpec(job=job, samplers="system", duration_s=600, **options)
+    return SessionSpec(job=job, samplers="system,pyspy", rate_hz=1, duration_s=600, **options)
 
 
 def in_an_hour():
@@ -123,6 +123,16 @@ def test_sessions_on_the_same_ranks_run_in_the_order_they_came(service, job):
     assert third.progress.status == "queued"
 
 
+def test_a_session_of_metrics_alone_locks_no_rank(service, job):
+    controller = service.controller()
+    metrics = SessionSpec(job=job, samplers="system", duration_s=600)
+    for spec in metrics, endless(job), metrics:
+        run = controller.submit(spec)
+        wait_for(lambda run=run: run.progress.has_begun)
+
+    assert [run.progress.status for run in controller.open_sessions] == ["running"] * 3
+
+
 def test_a_hang_is_looked_for_while_a_profile_holds_the_ranks(service, job):
     controller = service.controller()
     reaches(controller.submit(endless(job)), "running")
@@ -133,7 +143,7 @@ def test_a_hang_is_looked_for_while_a_profile_holds_the_ranks(service, job):
 def test_a_session_gives_up_waiting_for_its_ranks(service, job):
     controller = service.controller()
     reaches(controller.submit(endless(job)), "running")
-    waiting = controller.submit(brief(job))
+    waiting = controller.submit(endless(job))
     wait_for(lambda: waiting.progress.detail)
 
     service.clock.skip(901)

@@ -1,5 +1,7 @@
 import logging
+import time
 from datetime import UTC, datetime
+from email.utils import formatdate
 
 import pytest
 
@@ -27,7 +29,11 @@ INCIDENT = Incident(
 
 
 class NoWaits(Clock):
+    def __init__(self):
+        self.waits_s = []
+
     def wait(self, event, seconds):
+        self.waits_s.append(seconds)
         return False
 
 
@@ -41,8 +47,10 @@ def _quick_and_secret(monkeypatch, caplog):
     assert not [line for line in caplog.get_records("call") if SECRET in line.getMessage()]
 
 
-def post(url):
-    return webhook.Webhook(url, NoWaits()).post(INCIDENT, "http://head/?a=1&b=2")
+def post(url, clock=None, host=None):
+    hook = webhook.Webhook(url, clock or NoWaits())
+    hook._host = host or hook._host
+    return hook.post(INCIDENT, "http://head/?a=1&b=2", lambda _: None)
 
 
 def test_the_body_has_the_incident_and_text_in_which_a_name_mentions_nobody():
@@ -70,7 +78,37 @@ def test_the_body_has_the_incident_and_text_in_which_a_name_mentions_nobody():
 )
 def test_only_a_failure_that_may_pass_is_tried_again(statuses, calls, failure):
     with Receiver(*statuses) as receiver:
-        assert (post(receiver.url), len(receiver.calls)) == (failure, calls)
+        note = failure and f"Nobody was told: the webhook {failure}."
+        assert (post(receiver.url), len(receiver.calls)) == (note, calls)
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+def test_a_receiver_that_asks_for_time_gets_it(as_date):
+    clock = NoWaits()
+    with Receiver(429) as receiver:
+        receiver.headers = {
+            "Retry-After": formatdate(time.time() + 77, usegmt=True) if as_date else 77
+        }
+        assert post(receiver.url, clock) is None
+
+    assert clock.waits_s == [pytest.approx(77, abs=5)]
+
+
+@pytest.mark.parametrize(
+    ("host", "reply", "note"),
+    [
+        ("a.webhook.office.com", b"1", None),
+        ("a.webhook.office.com", b"", "Nobody was told"),
+        ("a.logic.azure.com", b"", "does not say whether it was posted"),
+    ],
+)
+def test_an_empty_success_from_teams_is_no_delivery(host, reply, note):
+    with Receiver() as receiver:
+        receiver.reply = reply
+        found = post(receiver.url, host=host)
+
+    assert note in found if note else found is None
+    assert ("attachments" in receiver.calls[0]) == ("azure" in host)
 
 
 def test_a_dead_receiver_is_given_up():
