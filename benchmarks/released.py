@@ -10,11 +10,11 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ("agent", "analysis", "storage", "workers", "orchestrator")
 
 
-def released_env() -> dict[str, str]:
+def released_env(release: str = RELEASE) -> dict[str, str]:
     """Return an environment in which `python -m orch` is the release, on the same libraries."""
-    home = ROOT / ".tools" / RELEASE
+    home = ROOT / ".tools" / release
     if not home.exists():
-        tree = subprocess.check_output(["git", "archive", RELEASE, *PACKAGES], cwd=ROOT)
+        tree = subprocess.check_output(["git", "archive", release, *PACKAGES], cwd=ROOT)
         home.mkdir(parents=True)
         subprocess.run(["tar", "-x", "-C", home], input=tree, check=True)
         compileall.compile_dir(home, quiet=1)

@@ -2,12 +2,15 @@
 
 `latency` times a live job with 100 ms steps, from the start of a fault to the webhook's call.
 `healthy` watches a live job that saves and evaluates, and compares its losses.
+`held` keeps a live job slow for ten minutes.
+`roles` watches a server with idle spells and an RL job with uneven rollouts, and then hangs each.
 `replay` runs the controller's detector on simulated healthy jobs. A look for a hang counts as an
 incident, since a simulated job has no stacks that could clear it.
 `scale` reads the controller's CPU time while it watches light ranks on four nodes. It needs root.
 """
 
 import argparse
+import contextlib
 import math
 import random
 import sys
@@ -22,12 +25,13 @@ from orch_agent.history.record import Stack
 from tests.support import simulated_run as sim
 from tests.support.live import EventfulJob
 from tests.support.processes import wait_for
+from tests.support.roles import rl_job, server
 from tests.support.service import LightJob
 from tests.support.simulated_watch import SimulatedWatch
 from tests.support.spread import spread_cluster
 from tests.support.watching import watching
 
-JOB_HOURS = 4
+JOB_HOURS, HELD_S = 4, 600
 NODES, SIZES, WATCHED_S = 4, (64, 256), 90
 
 
@@ -59,6 +63,48 @@ def healthy(options: argparse.Namespace, folder: Path) -> Iterator[Figure]:
         titles = [finding.title for one in incidents for finding in one.findings[:1]]
         detail = f"{len(job.losses()):,} losses unchanged. {' '.join(titles)}"
         yield Figure(f"Incidents in {options.minutes:g} healthy minutes", len(incidents), 0, detail)
+
+
+def held(options: argparse.Namespace, folder: Path) -> Iterator[Figure]:
+    job = EventfulJob(folder / "job", "--step-s=0.1", "--slow-s=0.05")
+    with watching(folder) as service, service.watch(job):
+        job.wait_for_steps(300)
+        step, seen = job.begin("slow", 1), set()
+        service.announced(job)
+        for _ in range(HELD_S // 5):
+            time.sleep(5)
+            incidents = service.client.incidents(job.name)
+            seen |= {(one.kind, one.since_step, one.closed) for one in incidents}
+    yield Figure("States of a held slowdown's incidents", len(seen), 1, f"{seen}, from step {step}")
+
+
+def roles(options: argparse.Namespace, folder: Path) -> Iterator[Figure]:
+    with watching(folder) as service, contextlib.ExitStack() as stack:
+        jobs = {
+            "server": server(folder / "server", "spells"),
+            "server that marks steps": server(folder / "steps", "spells", "steps"),
+            "RL job": rl_job(folder / "rl", shape="uneven"),
+        }
+        for job in jobs.values():
+            stack.enter_context(service.watch(job))
+        time.sleep(60 * options.minutes)
+        for name, job in jobs.items():
+            found = service.client.incidents(job.name)
+            titles = " ".join(finding.title for one in found for finding in one.findings[:1])
+            yield Figure(f"Incidents of the healthy {name}", len(found), 0, titles)
+            service.receiver.calls.clear()
+            (job.out / "hang").touch()
+            incident = service.announced(job, 300)["incident"]
+            finding = incident["findings"][0]
+            is_right = incident["kind"] == "hang" and finding["location"].endswith(
+                ("render", "call_tool")
+            )
+            yield Figure(
+                "  Its hang was missed",
+                not is_right,
+                0,
+                f"{finding['title']} {finding['location']}",
+            )
 
 
 def healthy_run(seed: str) -> sim.SimulatedRun:
@@ -153,7 +199,14 @@ def scale(options: argparse.Namespace, folder: Path) -> Iterator[Figure]:
     )
 
 
-PARTS = {"latency": latency, "healthy": healthy, "replay": replay, "scale": scale}
+PARTS = {
+    "latency": latency,
+    "healthy": healthy,
+    "held": held,
+    "roles": roles,
+    "replay": replay,
+    "scale": scale,
+}
 
 
 def main() -> int:
@@ -161,7 +214,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--only", choices=PARTS)
-    parser.add_argument("--minutes", type=float, default=30, help="for `healthy`")
+    parser.add_argument("--minutes", type=float, default=30, help="for `healthy` and `roles`")
     parser.add_argument("--hours", type=float, default=1000, help="for `replay`")
     parser.add_argument("--seed", type=int, default=2, help="for `replay`")
     parser.add_argument("--parallel", type=int, help="for `replay`. By default, every core.")

@@ -28,7 +28,7 @@ class Role:
             hooks[id(self)] = self._note_parameter
         util: Any = sys.modules.get("multiprocessing.util")
         if util is not None:
-            util.register_after_fork(self, Role._after_fork)
+            util.register_after_fork(self, Role.after_fork)
 
     def does(self, step_source: str | None) -> str:
         if step_source == "optimizer":
@@ -42,7 +42,7 @@ class Role:
     def _note_parameter(self, module: Any, name: str, parameter: Any) -> None:
         self._has_model = True
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         if posix.getpid() != self._pid and task():
             torch_state.disown_groups()
             self._on_fork()

@@ -13,12 +13,13 @@ from pathlib import Path
 import torch
 
 OUT, OPTIONS = Path(sys.argv[1]), sys.argv[2:]
+BEGAN_S = time.monotonic()
 requests = queue.Queue(20)
 
 
 def ask():
     while True:
-        is_lull = "spells" in OPTIONS and time.monotonic() % 200 > 90
+        is_lull = "spells" in OPTIONS and (time.monotonic() - BEGAN_S) % 200 > 90
         if not ((OUT / "idle").exists() or is_lull):
             requests.put(1)
         time.sleep(0.01 if "flooded" in OPTIONS else random.uniform(0.1, 0.4))
