@@ -117,13 +117,15 @@ def load_histories(store: Store, folder: str, limit: int | None = None) -> list[
 def history_folders(store: Store, job: str | None = None, scopes: Scopes = None) -> list[str]:
     """Return the folder of each launch that has histories, newest first."""
     root, names = layout.HISTORIES, store.names
-    folders = [
-        f"{root}/{scope}/{name}/{launch}"
+    jobs = [
+        f"{root}/{scope}/{name}"
         for scope in names(root)
         if layout.is_folder_within(scope, scopes)
         for name in (names(f"{root}/{scope}") if job is None else [layout.segment(job)])
-        for launch in names(f"{root}/{scope}/{name}")
     ]
+    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+        listed = zip(jobs, pool.map(names, jobs), strict=True)
+        folders = [f"{parent}/{launch}" for parent, launches in listed for launch in launches]
     return sorted(folders, key=layout.launch_of, reverse=True)
 
 

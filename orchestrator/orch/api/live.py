@@ -15,8 +15,8 @@ from pydantic import AwareDatetime
 
 from orch.api import listings
 from orch.api.callers import TheCaller, TheController
-from orch.api.health import run_healths
-from orch.api.listings import PAGE_SIZE, page_of
+from orch.api.health import RunHealth, run_healths
+from orch.api.listings import PAGE_SIZE, Page, page_of
 from orch.api.routes import json_of, run_of
 from orch.api.stored_runs import StoredRuns
 from orch.present import roles, verdict
@@ -50,6 +50,11 @@ _HEADERS = {
     "base-uri 'none'; frame-ancestors 'none'",
     "Cache-Control": "no-store",
 }
+
+
+class _Runs(Page[RunHealth]):
+    named: RunHealth | None
+    """The launch that was asked for, in case it is on a later page."""
 
 
 class _Running(Struct, kw_only=True):
@@ -97,22 +102,18 @@ def runs(
     caller: TheCaller,
     job: Name | None = None,
     scope: Name | None = None,
+    run: Name | None = None,
     match: Name | None = None,
-    before: str | None = None,
+    before: str = "~",
 ) -> Response:
     """List the stored launches of a job, or with no job, the last of each."""
     stored: StoredRuns = request.app.state.stored_runs
-    paging = _narrowed(caller.scopes, scope), before, PAGE_SIZE + 1
-    return json_of(
-        page_of(stored.of_job(job, *paging) if job else stored.last_of_each(match, *paging))
-    )
-
-
-@router.get("/page/run")
-def one_run(request: Request, caller: TheCaller, job: Name, scope: Name, run: Name) -> Response:
-    """Return a stored launch by its name or its run id, or null."""
-    stored: StoredRuns = request.app.state.stored_runs
-    return json_of(stored.named(job, _narrowed(caller.scopes, scope), run))
+    scopes = _narrowed(caller.scopes, scope)
+    if job is None:
+        return json_of(page_of(stored.last_of_each(match, scopes, before)))
+    found = page_of(stored.of_job(job, scopes, before))
+    named = stored.named(job, scopes, run) if run and found.has_more else None
+    return json_of(_Runs(found.items, found.has_more, named))
 
 
 @router.get("/page/watched")
@@ -137,7 +138,7 @@ def paces(controller: TheController) -> Response:
     runs = [run for run in controller.runs() if run.lead]
     histories = controller.histories({n: run.lead for n, run in enumerate(runs) if run.lead})
     pasts = {
-        run.id: FoundRun.running(run, {min(run.ranks): histories[n]}).past()
+        run.id: FoundRun.running(run, {min(run.leaders): histories[n]}).past()
         for n, run in enumerate(runs)
     }
     return json_of({run: run_charts(one.history()) for run, one in pasts.items() if one})

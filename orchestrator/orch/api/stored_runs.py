@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from datetime import timedelta
 
 from orch.api.health import RunHealth, end_of, launch_health
 from orch.sessions.controller import Controller
@@ -21,6 +21,8 @@ from orch_storage.layout import Scopes
 
 _JOBS_AT_ONCE = 8
 _REMEMBERED = 5000
+# With no service, each node names a launch's folder after its own start.
+_NODES_START_WITHIN = timedelta(minutes=15)
 
 
 class StoredRuns:
@@ -30,38 +32,42 @@ class StoredRuns:
         self._controller = controller
         self._settled: dict[str, RunHealth] = {}
 
-    def of_job(self, job: str, scopes: Scopes, before: str | None, limit: int) -> list[RunHealth]:
-        """Return a job's launches, newest first. `before` is a launch's name."""
-        folders = watching.history_folders(self._controller.archive.store, job, scopes)
-        older = [folder for folder in folders if layout.launch_of(folder) < (before or "~")]
-        return list(islice(self._read(older), limit))
+    def of_job(self, job: str, scopes: Scopes, before: str) -> Iterator[RunHealth]:
+        """Return a job's launches from before the one with that name, newest first."""
+        folders = self._folders(job, scopes)
+        return self._read([folder for folder in folders if layout.launch_of(folder) < before])
 
     def named(self, job: str, scopes: Scopes, run: str) -> RunHealth | None:
         """Return the launch with that name, or the last with that run id."""
-        folders = watching.history_folders(self._controller.archive.store, job, scopes)
-        places = [at for at, folder in enumerate(folders) if layout.is_launch(folder, run)]
-        if not places:
+        folders = self._folders(job, scopes)
+        own = next((one for one in folders if layout.is_launch(one, run)), None)
+        if own is None or (start := layout.start_of(name := layout.launch_of(own))) is None:
             return None
-        # Its other nodes may have named it a little later, so reading begins at the newest.
-        name = layout.launch_of(folders[places[0]])
-        return next((one for one in self._read(folders) if name in one.launches), None)
+        newest = layout.id_floor(start + _NODES_START_WITHIN)
+        launches = self._read([one for one in folders if layout.launch_of(one) < newest])
+        return next((one for one in launches if name in one.launches), None)
 
     def last_of_each(
-        self, matching: str | None, scopes: Scopes, before: str | None, limit: int
-    ) -> list[RunHealth]:
-        """Return the last launch of each job whose name holds that text, newest first."""
+        self, matching: str | None, scopes: Scopes, before: str
+    ) -> Iterator[RunHealth]:
+        """Yield the last launch of each job whose name holds that text, newest first."""
         by_job: dict[str, list[str]] = defaultdict(list)
-        for folder in watching.history_folders(self._controller.archive.store, None, scopes):
+        for folder in self._folders(None, scopes):
             by_job[folder.rpartition("/")[0]].append(folder)
         wanted = [
             folders
             for job, folders in by_job.items()
             if layout.holds(job.rpartition("/")[2], matching)
-            and layout.launch_of(folders[0]) < (before or "~")
+            and layout.launch_of(folders[0]) < before
         ]
-        with ThreadPoolExecutor(_JOBS_AT_ONCE) as pool:
-            lasts = pool.map(lambda folders: next(self._read(folders), None), wanted[:limit])
-            return [one for one in lasts if one]
+        for start in range(0, len(wanted), _JOBS_AT_ONCE):
+            jobs = map(self._read, wanted[start : start + _JOBS_AT_ONCE])
+            with ThreadPoolExecutor(_JOBS_AT_ONCE) as pool:
+                lasts = list(pool.map(lambda launches: next(launches, None), jobs))
+            yield from filter(None, lasts)
+
+    def _folders(self, job: str | None, scopes: Scopes) -> list[str]:
+        return watching.history_folders(self._controller.archive.store, job, scopes)
 
     def _read(self, folders: list[str]) -> Iterator[RunHealth]:
         """Yield the launches in one job's folders, which come newest first."""

@@ -149,7 +149,7 @@ def test_every_time_is_in_utc_wherever_the_browser_is(site, service):
     store_session(service, "train", created_ns=1_700_000_040 * 10**9)
     with site.open("?match=train", timezone_id="Asia/Tokyo", locale="en-GB") as page:
         expect(part(page, "Jobs").locator("li", has_text=SCOPE)).to_contain_text(
-            re.compile("finished .* 22:14:20 UTC.*started 14 Nov 2023, 22:13:20 UTC")
+            re.compile("finished .* 22:14:20 UTC.*Started 14 Nov 2023, 22:13:20 UTC")
         )
         expect(part(page, "Incidents").locator("time")).to_have_text("14 Nov 2023, 22:13:50 UTC")
         expect(part(page, "Sessions").locator("time")).to_have_text("14 Nov 2023, 22:14:00 UTC")

@@ -17,7 +17,8 @@ from tests.support.processes import end_tree, wait_for
 from tests.support.roles import server
 from tests.support.service import LightJob
 from tests.support.service_fixtures import service
-from tests.support.site import Site
+from tests.support.simulated_run import START_NS, SimulatedRun
+from tests.support.site import SCOPE, Site, poll_now, store_launch
 
 __all__ = ["service"]
 
@@ -113,7 +114,7 @@ def test_two_runs_of_one_name_share_no_state_incident_or_button(site, service):
             other.get_by_role("link").click()
             expect(state).to_have_text("stepping")
             expect(part(page, "Now")).not_to_contain_text("SIGSEGV")
-            expect(part(page, "Incidents")).to_contain_text("None is of this run.")
+            expect(part(page, "Incidents")).to_contain_text("This run has none.")
             expect(other.locator(".status")).to_have_text("failed")
             page.get_by_label("Profile for").select_option(label="15 min, metrics only")
             profile.click()
@@ -142,6 +143,19 @@ def test_a_restart_with_the_same_run_id_is_another_run_and_shows_as_running(site
 
             expect(page.locator(".now .status")).to_have_text("stepping")
             expect(page.get_by_role("button", name="Profile")).to_be_enabled()
+
+
+def test_a_run_from_before_many_restarts_still_has_its_page(site, service):
+    run = SimulatedRun(ranks=1).advance(10)
+    first, *_ = (
+        store_launch(service, "loop", run, started_ns=START_NS + n * 3600 * 10**9, exit_code=code)
+        for n, code in enumerate([-11] + [0] * 24)
+    )
+    with site.open(f"job?job=loop&scope={SCOPE}&run={first}") as page:
+        expect(page.locator(".now .status")).to_have_text("failed")
+        expect(part(page, "Other runs").locator("li")).to_have_count(20)
+        page.get_by_role("link", name="Older runs").click()
+        expect(page.locator("li .status")).to_have_text(["ended"] * 4 + ["failed"])
 
 
 def test_a_job_that_is_still_importing_is_starting_and_then_steps(site):
@@ -173,6 +187,8 @@ def test_roles_are_in_a_jobs_row_and_on_its_page(site):
         site.open(f"?match={job.name}") as page,
     ):
         expect(page.locator("li")).to_contain_text("1 learner + 2 rollout")
+        poll_now(page)
+        expect(page.locator(".spark path")).to_have_count(1)
         page.get_by_role("link", name=job.name).click()
         expect(part(page, "History")).to_contain_text("learner 0, rollout 1-2")
 

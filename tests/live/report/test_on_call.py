@@ -39,6 +39,7 @@ def test_from_an_incident_to_its_report_to_a_comparison_and_back(page, service, 
         job.begin("slow", 1)
         service.announced(job)
         expect_even_after_a_reload(page, row_of(page, job), "incident")
+        expect(part(page, "Incidents").locator(".where")).to_contain_text("in gate")
 
         row_of(page, job).get_by_role("link", name=job.name).click()
         expect_even_after_a_reload(page, part(page, "History"), "in gate")

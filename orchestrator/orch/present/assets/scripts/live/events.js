@@ -80,7 +80,7 @@ function incidentList(filter, isOwn = () => true) {
   return polled(POLL_MS.jobs * 2, path, ({ items, has_more }, body) => {
     const others = items.filter((one) => !isOwn(one));
     const none = others.length
-      ? `None${has_more ? " of the job's newest" : ""} is of this run.`
+      ? `This run has none${has_more ? " among the job's newest" : ""}.`
       : whenNone("incident", filter, "No incident is on record. Watched jobs get them.");
     show(
       body,

@@ -11,32 +11,25 @@ const WINDOWS = {
 
 /** `run` is a launch's name or a run id. Without it, the page takes the job's latest run. */
 function jobView({ job, scope, run }) {
-  const known = { live: null, stored: null, named: run ? null : [], own: null };
+  const known = { live: null, stored: null, own: null };
   const isOfJob = (one) => isSameJob(one, { name: job, scope });
   const isAsked = (one) => !run || one.run === run || one.launches.includes(run);
   const label = html("span", { class: "muted" }, scope);
   const [others, history] = [html("div"), historyHolder()];
 
   function update(change) {
-    const { live, stored, named, body, own: before } = Object.assign(known, change);
+    const { live, stored, body, own: before } = Object.assign(known, change);
     if (!live) return;
-    const records = [...(stored?.items ?? []), ...(named ?? [])];
+    const records = stored ? [...stored.items, stored.named].filter(Boolean) : [];
     const [runs, record] = [together(live, records), records.find(isAsked)];
     const own = runs.find(isAsked) ?? runs.find((one) => record && isSameRun(one, record));
-    if (!own && !(stored && named)) return show(body, muted("Loading…"));
+    if (!own && !stored) return show(body, muted("Loading…"));
     known.own = own;
     if (own && nameOf(own) !== run && (own.launches.length || !run)) pin(nameOf(own));
     label.replaceChildren(...dotted(scope, run && runLabel(run)));
     show(body, nowCard(own, runs));
-    show(
-      others,
-      stored
-        ? otherRuns(
-            runs.filter((one) => one !== own),
-            stored,
-          )
-        : null,
-    );
+    const rest = runs.filter((one) => one !== own);
+    if (stored) show(others, otherRuns(rest, stored));
     history.follow(own);
     [running, incidents].forEach((part) => part.redraw());
     if (before && before.state !== own?.state) {
@@ -55,21 +48,8 @@ function jobView({ job, scope, run }) {
   const health = polled(POLL_MS.jobs, "page/jobs", (all, body) =>
     update({ live: all.filter(isOfJob), body }),
   );
-  const records = [
-    followed(POLL_MS.stored, withQuery("page/runs", { job, scope }), (stored) =>
-      update({ stored }),
-    ),
-    // It may be older than that list goes back.
-    run
-      ? build(
-          followed(POLL_MS.stored, withQuery("page/run", { job, scope, run }), (one) =>
-            update({ named: one ? [one] : [] }),
-          ),
-          { hidden: "" },
-          [],
-        )
-      : null,
-  ];
+  const listed = withQuery("page/runs", { job, scope, run });
+  const records = followed(POLL_MS.stored, listed, (stored) => update({ stored }));
   const running = runningCards(
     (one) => one.job === job && one.scope === scope && one.run === known.own?.running?.run,
     (sessions) => starters.allow(known.own?.running, sessions),

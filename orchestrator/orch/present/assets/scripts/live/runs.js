@@ -65,7 +65,8 @@ function account(health, next = null) {
     { class: "what" },
     rest && html("p", {}, `${rest} `, next),
     incidents.map(incidentFinding),
-    muted(dotted(...paceOf(health), started && html("span", {}, "started ", moment(started)))),
+    muted(dotted(...paceOf(health))),
+    started && html("small", {}, "Started ", moment(started)),
   );
 }
 

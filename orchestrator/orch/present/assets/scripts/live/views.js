@@ -13,11 +13,10 @@ function homeView({ match }) {
 function listView(title, list) {
   const view = title.toLowerCase();
   return (filter) => {
-    const job = filter.job
-      ? link(filter.job, "job", { job: filter.job, scope: filter.scope })
-      : null;
+    const { job = null, scope } = filter;
+    const whose = job && scope ? link(job, "job", { job, scope }) : job;
     const newest = filter.before ? link("Newest", view, { ...filter, before: null }) : null;
-    return [section(title, list(filter), job, newest, filterForm(view, filter))];
+    return [section(title, list(filter), whose, newest, filterForm(view, filter))];
   };
 }
 
