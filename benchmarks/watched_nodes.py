@@ -62,6 +62,15 @@ class Node:
         }
         return NodeReport(ranks=ranks, gone=[], is_behind=False)
 
+    def answer(self) -> tuple[Future[Any], bytes] | None:
+        if self.call:
+            request, due_s, call = self.call
+            self.newsroom.check()
+            if news := self.newsroom.news(request, is_due=self._world.now_s >= due_s):
+                self.call = None
+                return call, pickle.dumps(news)
+        return None
+
     def histories(self, ranks: dict[int, RankProcess]) -> dict[int, HistoryDigest]:
         return dict.fromkeys(ranks, self._world.history)
 
@@ -94,15 +103,10 @@ class World(Cluster, Clock):
         starts = ((n, START_NS + n * SECOND_NS) for n in range(step - 100, step))
         segments = [Segment(n, 1, at_ns, SECOND_NS, 0, 0, 0, []) for n, at_ns in starts]
         self.history = HistoryDigest(time_ns=ends[-1].time_ns, segments=segments, places=[])
-        for node in (one for one in self.by_name.values() if one.call and self.now_s % 2 == 0):
-            request, due_s, call = node.call
-            with self.elsewhere():
-                node.newsroom.check()
-                news = node.newsroom.news(request, is_due=self.now_s >= due_s)
-                data = news and pickle.dumps(news)
-            if data:
-                node.call = None
-                call.set_result(pickle.loads(data))
+        with self.elsewhere():
+            answers = [one.answer() for one in self.by_name.values() if self.now_s % 2 == 0]
+        for call, data in filter(None, answers):
+            call.set_result(pickle.loads(data))
 
     def listen(self, node: str, request: Any) -> Future[Any]:
         from orch_workers.monitor.news import Newsroom

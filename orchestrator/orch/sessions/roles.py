@@ -28,10 +28,12 @@ def parts_of(ranks: Mapping[int, RankProcess]) -> dict[int, Part]:
         {one.group or "" for one in ranks.values() if one.rank is not None} - {lead_group or ""}
     )
 
+    is_any_known = any(one.does for one in ranks.values())
+
     def trains(one: RankProcess) -> bool:
         is_peer = one.rank is not None and one.group == lead_group
         if one.does is None:
-            return not one.role and (is_peer or not any(p.does or p.role for p in ranks.values()))
+            return is_peer or not is_any_known
         if one.does == "may_update":
             return steps <= WARM_UP_STEPS
         return one.does == "updates" or (has_trainer and is_peer and not steps)
@@ -51,6 +53,7 @@ def parts_of(ranks: Mapping[int, RankProcess]) -> dict[int, Part]:
         parts,
         key=lambda r: (
             parts[r].trains,
+            "train" in parts[r].role.lower(),
             parts[r].has_model,
             ranks[r].rank is not None,
             sizes[parts[r].role],

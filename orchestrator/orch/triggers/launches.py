@@ -24,7 +24,7 @@ RunKey = tuple[object, ...]
 # A node with nothing to tell still answers this often, which keeps the metrics fresh. Each answer
 # takes about 1 ms of the controller's one core.
 _HOLD_S, _IDLE_HOLD_S, _LONGEST_HOLD_S, _HOLD_S_PER_NODE = 2, 10, 30, 0.015
-_LATE_S = 5
+_LATE_S, _ROLL_CALL_S_PER_NODE = 5, 0.0025
 # A launch is named after its rank 0, which may be on a node that is yet to report.
 _WAIT_FOR_RANK_0_S = 30
 _FORGET_SILENT_NODE_S = 900
@@ -119,7 +119,8 @@ class Launches:
         self._briefs: dict[str, Brief] = {}
         self._settled: set[str] = set()
         self._stale: set[str] = set()
-        """The nodes whose orders have changed since they were sent."""
+        """The nodes that have answered, or whose orders have changed."""
+        self._roll_call_at_s = 0.0
 
     @property
     def answering(self) -> list[str]:
@@ -149,16 +150,20 @@ class Launches:
     def take_news(self) -> set[str]:
         """Take in what the nodes have sent, and return the launches that it concerns."""
         now_s, moved, changed = self._clock.monotonic_s(), set(self._unnamed_since_s), set[str]()
-        for name, news in self._answers(now_s):
+        for name, news in self._answers():
             node = self._nodes[name]
             node.news = news
             if news:
                 node.heard_s = now_s
+                self._stale.add(name)
                 moved |= self._take_ranks(name, news)
             changed |= self._take_vitals(name)
-        for name, node in list(self._nodes.items()):
-            if not node.news and now_s - node.heard_s > _FORGET_SILENT_NODE_S * bool(node.reports):
-                moved |= self._replace_reports(name, {})
+        if now_s >= self._roll_call_at_s:
+            self._roll_call_at_s = now_s + max(_HOLD_S, len(self._nodes) * _ROLL_CALL_S_PER_NODE)
+            for name in self._call_the_roll(now_s):
+                if now_s - self._nodes[name].heard_s > _FORGET_SILENT_NODE_S:
+                    moved |= self._replace_reports(name, {})
+                changed |= self._take_vitals(name)
         return changed | self._regroup(moved) if moved else changed
 
     def ask(self, settled: set[str], rebriefed: set[str]) -> None:
@@ -168,16 +173,23 @@ class Launches:
             if brief != self._briefs.get(name) or (name in settled) != (name in self._settled):
                 self._briefs[name] = brief
                 self._stale |= {process.node for process in self.all[name].run.ranks.values()}
-        self._settled, cluster = settled, self._controller.cluster
-        present = set(cluster.nodes())
-        for name in present - self._nodes.keys():
-            self._nodes[name] = _Node()
+        self._settled, due, self._stale = settled, self._stale, set()
+        for name in due & self._nodes.keys():
+            self._send(name, self._nodes[name])
+
+    def _call_the_roll(self, now_s: float) -> list[str]:
+        """Note the nodes that have come, gone or failed to answer, and return the silent ones."""
+        present = set(self._controller.cluster.nodes())
+        self._nodes |= {name: _Node() for name in present - self._nodes.keys()}
         for name, node in list(self._nodes.items()):
             if name not in present and not node.reports:
                 del self._nodes[name]
-            elif node.request is None or name in self._stale:
-                self._send(name, node)
-        self._stale.clear()
+            elif node.request is None:
+                self._stale.add(name)
+            elif now_s > node.due_s:
+                # It is not asked again, so that calls do not pile up before a node that has frozen.
+                node.news = None
+        return self.silent
 
     def _send(self, name: str, node: _Node) -> None:
         briefs = {
@@ -210,7 +222,7 @@ class Launches:
             (p.node for r, p in launch.run.leaders.items() if r not in launch.endings), None
         )
 
-    def _answers(self, now_s: float) -> Iterator[tuple[str, News | None]]:
+    def _answers(self) -> Iterator[tuple[str, News | None]]:
         """Yield each node that has answered, or with None, failed to."""
         with contextlib.suppress(queue.Empty):
             while True:
@@ -218,13 +230,6 @@ class Launches:
                 if (node := self._nodes.get(name)) and node.request is request:
                     node.request = None
                     yield name, None if call.exception() else call.result()
-        # It is not asked again, so that calls do not pile up before a node that has frozen.
-        late = [
-            n
-            for n, node in self._nodes.items()
-            if node.request and node.news and now_s > node.due_s
-        ]
-        yield from ((name, None) for name in late)
 
     def _take_ranks(self, name: str, news: News) -> set[RunKey]:
         known = self._nodes[name].reports

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -47,7 +47,7 @@ class Process:
     has_agent: bool
     agent: AgentStatus | None = None
     agent_mismatch: str | None = None
-    server: "Process | None" = None
+    server: "Process | None" = field(default=None, repr=False, compare=False)
     """For a server whose workers retitle themselves, and for those workers: that server."""
 
     @classmethod
@@ -127,7 +127,9 @@ class Process:
 
     @property
     def does(self) -> Does | None:
-        return self.agent.does if self.agent else None
+        if self.agent:
+            return self.agent.does
+        return "infers" if self.is_engine else "other" if self.server else None
 
     @property
     def runs_own_script(self) -> bool:

@@ -33,6 +33,8 @@ def given_role(process: Process) -> str | None:
     """Return the role that the user, Ray or an inference engine has given it."""
     title = (process.title or "").partition("::")[2].partition(".")[0]
     name = process.environment.get("ORCH_ROLE") or _PLACE_IN_TITLE.sub("", title)
+    if not name and process.server is process:
+        return "server"
     is_driver = process.ray_job and process.does == "other"
     return name[:_MAX_NAME] or ("driver" if is_driver else None)
 
