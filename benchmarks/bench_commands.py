@@ -2,6 +2,7 @@
 a hundred times as large. Exits 1 if a small one takes over 1 s, or a time grows faster than that.
 
 The CLI and the SDK run with no service, unless the command needs one. The SDK's imports are done.
+A running job has one rank and no large twin, since a hundred ranks would only time the machine.
 """
 
 import argparse
@@ -183,22 +184,29 @@ def measure(folder: Path, scale: int, options: argparse.Namespace) -> Times:
             trust_env=False,
         )
         time_each(stored_commands(given, stack.enter_context(http), up.client()))
-        job = stack.enter_context(LightJob(ranks=scale, step_s=0.25))
-        job.seen_by(up.client())
-        time_each(live_commands(job.name, given, http))
+        if scale == 1:
+            job = stack.enter_context(LightJob(ranks=1))
+            job.seen_by(up.client())
+            time_each(live_commands(job.name, given, http))
     return times
 
 
 def print_table(small: Times, large: Times) -> int:
     """Return the exit status."""
+
+    def cell(times: Times, key: tuple[str, str]) -> str:
+        return f"{times[key]:.2f}" if key in times else "-"
+
     status = 0
     print(f"{'Seconds':<26}" + "".join(f"{way:>9}{f'x{SCALE}':>7}" for way in WAYS))
     for name in dict.fromkeys(name for name, _ in small):
         keys = [(name, way) for way in WAYS]
-        cells = (f"{small[k]:>9.2f}{large[k]:>7.2f}" if k in small else " " * 16 for k in keys)
+        cells = (f"{cell(small, key):>9}{cell(large, key):>7}" for key in keys)
         # The CPU clock ticks every 10 ms.
         is_missed = any(
-            small[k] > LIMIT_S or large[k] > SCALE * max(small[k], 0.01) for k in keys if k in small
+            small[k] > LIMIT_S or large.get(k, 0) > SCALE * max(small[k], 0.01)
+            for k in keys
+            if k in small
         )
         print(f"{name:<26}{''.join(cells)}{'  MISSED' * is_missed}".rstrip())
         status |= is_missed

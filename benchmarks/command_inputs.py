@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import orch
-from benchmarks.traces.stored_job import store_large_job
+from benchmarks.traces.stored_job import store_job
 from orch.sessions.publish import new_manifest
 from orch_analysis.schema.watch import KeptHistories, KeptRank
 from orch_storage import layout, watching
@@ -15,6 +15,7 @@ from orch_storage.archive import Archive
 from orch_storage.store import Store
 from tests.support import simulated_run as sim
 from tests.support import snapshots
+from tests.support.large_session import GPUS_PER_NODE, large_session
 from tests.support.synthetic import SyntheticJob, slow
 
 ENDED_JOB = "ended"
@@ -34,7 +35,7 @@ class Inputs:
         self.snapshots = _snapshots(folder / "snapshots", scale)
         archive = Archive(Store(str(self.store)))
         _older_sessions(archive, 10 * scale)
-        self.capture = store_large_job(archive, 2 * scale, culprit=1).id
+        self.capture = _capture(archive, 8 * scale)
         orch.Client(store=self.store).session(self.capture).merge()
         _incidents(archive.store, 10 * scale)
         _history(archive.store, 2 * scale)
@@ -91,6 +92,12 @@ def _older_sessions(archive: Archive, count: int) -> None:
         manifest = new_manifest("analysis", None, f"job-{number % 10}")
         manifest.state = "complete"
         archive.save(manifest)
+
+
+def _capture(archive: Archive, ranks: int) -> str:
+    digests, nodes = large_session(ranks, culprit=1)
+    by_node = (digests[first : first + GPUS_PER_NODE] for first in range(0, ranks, GPUS_PER_NODE))
+    return store_job(archive, zip(by_node, nodes, strict=True)).id
 
 
 def _incidents(store: Store, count: int) -> None:

@@ -1,5 +1,6 @@
 """Stores the simulated large job as its nodes would, in a session that is ready to merge."""
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -31,9 +32,12 @@ _SAMPLERS = {name: SamplerResult(status="ok") for name in ("torch", "pyspy", "nv
 
 
 def store_large_job(archive: Archive, ranks: int, culprit: int) -> Manifest:
+    return store_job(archive, large_job_by_node(ranks, culprit))
+
+
+def store_job(archive: Archive, nodes: Iterable[tuple[list[RankDigest], NodeDigest]]) -> Manifest:
     manifest = new_manifest("profile", None, "large")
     with ThreadPoolExecutor(4) as pool:
-        nodes = large_job_by_node(ranks, culprit)
         uploads = [pool.submit(_store_node, archive, manifest, *node) for node in nodes]
     add_outcomes(manifest, [upload.result() for upload in uploads])
     manifest.state = "merging"
