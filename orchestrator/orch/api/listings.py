@@ -52,9 +52,9 @@ def page_of(items: Iterable[T]) -> Page[T]:
 
 
 def kind_of(manifest: Manifest) -> str:
-    """Return the manifest's kind, or `metrics` for a profile that records nothing else."""
+    """Return the manifest's kind, or `metrics` for a profile that locks no rank."""
     with contextlib.suppress(ValidationError):
-        if manifest.kind == "profile" and spec_of(manifest).is_bounded:
+        if manifest.kind == "profile" and not spec_of(manifest).locks_ranks:
             return "metrics"
     return manifest.kind
 

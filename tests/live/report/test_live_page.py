@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 
+import pytest
 from playwright.sync_api import expect
 
 from orch.sessions.publish import new_manifest, publish
@@ -70,6 +71,25 @@ def test_a_double_click_starts_one_session_of_metrics_which_disables_nothing(sit
         page.get_by_role("button", name="Stop", exact=True).click()
 
         expect(page.locator("li", has_text=session.id)).to_contain_text("complete")
+
+
+@pytest.mark.slow
+def test_a_job_is_profiled_and_looked_at_while_its_metrics_are_recorded(site, job):
+    with site.open() as page:
+        open_job(page, job)
+        page.get_by_label("Profile for").select_option(label="15 min, metrics only")
+        page.get_by_role("button", name="Profile").click()
+        metrics = page.locator(".running", has_text="Recording the metrics")
+        expect(metrics.locator("figure").first).to_be_visible()
+        reports = part(page, "Sessions").locator(".what a")
+
+        page.get_by_role("button", name="Look for a hang").click()
+        expect(reports).to_have_count(1)
+        page.get_by_label("Profile for").select_option(label="10 steps")
+        page.get_by_role("button", name="Profile").click()
+
+        expect(reports).to_have_count(2)
+        expect(metrics).to_contain_text("min left")
 
 
 def test_a_job_keeps_its_row_when_others_come_and_when_it_ends(site):

@@ -56,6 +56,8 @@ def test_from_an_incident_to_its_report_to_a_comparison_and_back(page, service, 
         page.go_back()
         job.undo("slow")
         service.wait_until_closed(job)
+        # A comparison takes the new speed for the job's own only once it has lasted.
+        job.wait_for_steps(150)
         page.get_by_role("button", name="Profile").click()
         expect(part(page, "Sessions").locator(".status.complete")).to_have_count(2)
         page.get_by_role("button", name="Compare").click()
