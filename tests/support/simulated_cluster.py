@@ -19,7 +19,7 @@ from orch_storage.errors import StoreError
 from orch_storage.store import Store
 from orch_workers.capture.task import Unfinished
 from orch_workers.monitor.news import Newsroom
-from orch_workers.monitor.node import NodeReport, RankReport
+from orch_workers.monitor.reports import NodeReport, RankReport
 from orch_workers.worker import Worker
 from tests.support import simulated_run as sim
 from tests.support.simulated_watch import rank_process

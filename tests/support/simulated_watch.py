@@ -12,7 +12,7 @@ from orch_analysis.schema.records import Boundary
 from orch_analysis.schema.watch import Pulse
 from orch_workers.discovery import RankProcess
 from orch_workers.monitor.news import Brief, Newsroom, Request
-from orch_workers.monitor.node import NodeReport, Orders, Placement, RankReport
+from orch_workers.monitor.reports import NodeReport, Orders, Placement, RankReport
 from tests.support.simulated_run import START_NS
 
 

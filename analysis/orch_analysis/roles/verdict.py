@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from orch_analysis.ledger import limits
 from orch_analysis.reduce.digest import RankDigest
 from orch_analysis.roles import serving
+from orch_analysis.roles.blame import RoleBlame
 from orch_analysis.roles.grid import Grid
 from orch_analysis.roles.holdups import Holdups
 from orch_analysis.roles.lanes import role_summaries
@@ -27,7 +28,7 @@ def add_roles(summary: Summary, digests: Sequence[RankDigest]) -> None:
         summary.warnings += [NO_STACKS] * (len(set(names.values())) > 1)
     elif grid.trains:
         holdups = Holdups(grid)
-        _add_holdups(summary, holdups, len(grid.leaders))
+        _add_holdups(summary, holdups, grid)
         step_ms = summary.unprofiled_step_ms or summary.step_ms
         summary.roles = role_summaries(grid, summary.nodes, step_ms, holdups.held)
         working = (one.samples(one.works & ~holdups.held) for one in grid.leaders)
@@ -42,14 +43,17 @@ def add_roles(summary: Summary, digests: Sequence[RankDigest]) -> None:
             finding.role = finding.role or names.get(finding.ranks[0])
 
 
-def _add_holdups(summary: Summary, holdups: Holdups, trainers: int) -> None:
+def _add_holdups(summary: Summary, holdups: Holdups, grid: Grid) -> None:
     """Put the waits for other roles in place of their symptoms, and price the rest by the batch."""
-    if not (found := holdups.findings()):
+    blames = (RoleBlame(holdups, grid.roles[role], own) for role, own in holdups.by_role().items())
+    if not (found := [blame.finding() for blame in blames]):
         return
     update_ms = summary.unprofiled_step_ms or summary.step_ms
     own = _without_waits(summary.findings, holdups.waiting_lines())
     # The trace counts the waits as time outside the model, on all trainers.
-    own = [one for one in own if one.cause not in _LOOK_ALIKES or len(one.ranks) < trainers]
+    own = [
+        one for one in own if one.cause not in _LOOK_ALIKES or len(one.ranks) < len(grid.leaders)
+    ]
     updates = holdups.updates / holdups.steps
     for finding in (*own, *summary.opportunities):
         finding.cost_ms = finding.cost_ms and round(finding.cost_ms * updates, 2)

@@ -25,7 +25,8 @@ from orch_storage import layout, watching
 from orch_storage.errors import StoreError
 from orch_storage.store import Store
 from orch_workers.monitor.family import Family
-from orch_workers.monitor.node import Key, Monitor, NodeReport, Orders, Placement
+from orch_workers.monitor.node import Monitor
+from orch_workers.monitor.reports import Key, NodeReport, Orders, Placement
 
 _STARTING_TICK_S, _TICK_S, _POLL_S = 0.25, 1, 0.01
 # After the job's end: how long its ranks have to end too, other nodes to store theirs, and a store

@@ -13,7 +13,7 @@ from orch_analysis.schema.watch import Ending, KeptHistories, KeptRank
 from orch_storage import layout, watching
 from orch_storage.layout import Scopes
 from orch_storage.store import Store
-from orch_workers.monitor.node import RankReport
+from orch_workers.monitor.reports import RankReport
 
 # A worker or `orch run` copies a running job's history every minute.
 STILL_WRITTEN_S = 180

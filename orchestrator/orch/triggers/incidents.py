@@ -18,7 +18,6 @@ import msgspec
 from orch.errors import OrchError
 from orch.sessions.controller import Controller
 from orch.sessions.publish import new_manifest, publish, put_files
-from orch.settings import SIGNED
 from orch.triggers import captures, crashes
 from orch.triggers.captures import CaptureBudget
 from orch.triggers.launches import Launch
@@ -58,17 +57,24 @@ class Evidence(NamedTuple):
 
 
 class Incidents:
-    """`link` is the live page's address, or `SIGNED` for a link that the store signs."""
+    """`address` is the live page's, to which a webhook links unless it `signs_links` to reports."""
 
     def __init__(
-        self, controller: Controller, budget: CaptureBudget, webhook: Webhook | None, link: str
+        self,
+        controller: Controller,
+        budget: CaptureBudget,
+        webhook: Webhook | None,
+        address: str,
+        *,
+        signs_links: bool,
     ) -> None:
         self.is_loaded = False
         """Until it is, a new incident might repeat a stored one."""
         self.counts: Counter[tuple[str, str, str]] = Counter()
         """How many this controller has opened, by job, scope and kind."""
         self._controller, self._archive = controller, controller.archive
-        self._budget, self._webhook, self._link_to = budget, webhook, link
+        self._budget, self._webhook, self._address = budget, webhook, address
+        self._signs_links = signs_links
         self._all: dict[str, StoredIncident] = {}
         self._by_run: dict[str, list[StoredIncident]] = {}
         self._saved: dict[str, bytes] = {}
@@ -245,12 +251,13 @@ class Incidents:
         incident.is_announced = True
 
     def _link(self, incident: StoredIncident) -> str:
-        if self._link_to != SIGNED:
-            return f"{self._link_to.rstrip('/')}/#incidents?{urlencode({'job': incident.job})}"
-        prefix = layout.session_prefix(incident.scope, incident.job, incident.session or "")
-        with contextlib.suppress(StoreError):
-            return self._archive.store.link(f"{prefix}/{layout.REPORT}", MAX_LINK_S)
-        return ""
+        if self._signs_links:
+            prefix = layout.session_prefix(incident.scope, incident.job, incident.session or "")
+            with contextlib.suppress(StoreError):
+                link = self._archive.store.link(f"{prefix}/{layout.REPORT}", MAX_LINK_S)
+                if not link.startswith("file:"):
+                    return link
+        return f"{self._address.rstrip('/')}/#incidents?{urlencode({'job': incident.job})}"
 
     def _keep_stored(self) -> None:
         if not self.is_loaded:

@@ -16,7 +16,7 @@ from orch_analysis.history.run import moment
 from orch_analysis.schema.watch import Ending
 from orch_storage import layout
 from orch_workers.monitor.news import Brief, News, Request
-from orch_workers.monitor.node import Key, Orders, Placement, RankReport
+from orch_workers.monitor.reports import Key, Orders, Placement, RankReport
 from orch_workers.monitor.vitals import Vitals
 
 RunKey = tuple[object, ...]

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
 
 from orch.sessions.controller import Controller
-from orch.settings import WatchOptions
+from orch.settings import SIGNED, WatchOptions
 from orch.triggers.captures import CaptureBudget
 from orch.triggers.choices import Choices
 from orch.triggers.crashes import is_restart
@@ -40,7 +40,11 @@ class Watcher:
         self.choices = Choices(controller.archive.store, by_default=options.watch)
         self.webhook = Webhook(options.webhook, self._clock) if options.webhook else None
         budget = CaptureBudget(options.capture_share, options.cool_down_s)
-        self.incidents = Incidents(controller, budget, self.webhook, options.link or address)
+        signs_links = options.link == SIGNED
+        address = address if signs_links else options.link or address
+        self.incidents = Incidents(
+            controller, budget, self.webhook, address, signs_links=signs_links
+        )
         controller.registry = self.launches = Launches(controller, self._brief)
         self.ended: dict[tuple[str, str], Launch] = {}
         """By scope and job, the last launch of those that have lately ended."""

@@ -5,7 +5,8 @@ import pytest
 from orch_storage import watching
 from orch_storage.store import Store
 from orch_workers.monitor import node
-from orch_workers.monitor.node import Monitor, Orders, Placement
+from orch_workers.monitor.node import Monitor
+from orch_workers.monitor.reports import Orders, Placement
 from tests.support.processes import wait_for
 from tests.support.service import LightJob
 

@@ -19,7 +19,7 @@ from orch_analysis.ledger.limits import WARM_UP_STEPS
 from orch_analysis.reduce.digest import HistoryDigest
 from orch_analysis.verdict import alarms
 from orch_workers.discovery import RankProcess
-from orch_workers.monitor.node import Key, NodeReport, Orders, RankReport
+from orch_workers.monitor.reports import Key, NodeReport, Orders, RankReport
 from orch_workers.monitor.tripwire import LATEST_S, Tripwire
 from orch_workers.monitor.vitals import Vitals, pulses_of, vitals_of
 

@@ -13,16 +13,12 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import NamedTuple
 
 import psutil
-from msgspec import Struct
 from msgspec.structs import replace
 
 from orch_analysis.schema.records import HardwareError
-from orch_analysis.schema.roles import Part
-from orch_analysis.schema.watch import Ending, KeptHistories, KeptRank, Pulse
-from orch_analysis.stacks.waits import Awaited
+from orch_analysis.schema.watch import KeptHistories, KeptRank
 from orch_storage import layout, watching
 from orch_storage.errors import StoreError
 from orch_storage.store import Store, absolute_url
@@ -33,11 +29,9 @@ from orch_workers.host import proc
 from orch_workers.host.hardware import Hardware
 from orch_workers.monitor.family import Family
 from orch_workers.monitor.follower import Follower
+from orch_workers.monitor.reports import Key, NodeReport, Orders, Placement, RankReport
 
 log = logging.getLogger(__name__)
-
-Key = tuple[int, int]
-"""A process's pid and start time."""
 
 _TICK_S, _STARTING_S = 1, 600
 _SCAN_EVERY_S, _DISCOVER_EVERY_S = 2, 30
@@ -48,41 +42,6 @@ _STALL_SHARE, _LOOK_GAP_S, _LOOK_AGAIN_S = 0.5, 1, 30
 # For when no controller comes back to say that an ended rank can be forgotten.
 _KEEP_ENDED_S = 86_400
 _OUTLIVED_NS = 5 * 10**9
-
-
-class Placement(NamedTuple):
-    launch: str
-    rank: int
-    part: Part | None = None
-
-
-class Orders(Struct, kw_only=True):
-    """What the controller knows about a node's ranks."""
-
-    store_url: str
-    places: dict[Key, Placement]
-    settled: set[str]
-    """The launches that have ended and been judged."""
-
-
-class RankReport(Struct, kw_only=True):
-    process: RankProcess
-    started_ns: int
-    launch: str | None
-    pulse: Pulse | None
-    """Without its stack."""
-    idle_s: float
-    still_s: float
-    awaits: Awaited | None = None
-    ending: Ending | None
-
-
-class NodeReport(Struct, kw_only=True):
-    ranks: dict[Key, RankReport]
-    gone: list[Key]
-    """The processes in the orders that have ended with nobody following them."""
-    is_behind: bool
-    """The latest copy to the store failed."""
 
 
 class Monitor:

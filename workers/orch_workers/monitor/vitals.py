@@ -9,7 +9,7 @@ from msgspec import Struct
 from orch_analysis.align.steps import common_numbers
 from orch_analysis.schema.records import finished, step_spans
 from orch_analysis.schema.watch import Pulse
-from orch_workers.monitor.node import RankReport
+from orch_workers.monitor.reports import RankReport
 
 
 class Vitals(Struct, kw_only=True, omit_defaults=True):
