@@ -86,17 +86,20 @@ def _folded_name(names: list[str]) -> str:
 
 def gpu_headroom(job: AlignedRanks) -> Headroom | None:
     """Return the fullest GPU, by the agents' counters, or else by NVML's readings."""
-    histories = ((rank, outline.history) for rank, outline in job.outlines.items())
-    sizes = {rank: own.gpu_peak_bytes for rank, own in histories if own and own.gpu_peak_bytes}
+    rooms = {
+        rank: Headroom(rank=rank, used_bytes=sizes[0], total_bytes=sizes[1], counts="tensors")
+        for rank, outline in job.outlines.items()
+        if outline.history and (sizes := outline.history.gpu_peak_bytes)
+    }
     for gpu in (gpu for node in job.nodes.values() for gpu in node.gpus if gpu.ranks):
         used, free = (gpu.metrics.get(f"memory_{name}_bytes") for name in ("used", "free"))
-        if used and free:
-            sizes.setdefault(gpu.ranks[0], (round(used.max), round(used.max + free.min)))
-    rank = max(sizes, key=lambda rank: sizes[rank][0] / (sizes[rank][1] or 1), default=None)
-    return (
-        None
-        if rank is None
-        else Headroom(rank=rank, used_bytes=sizes[rank][0], total_bytes=sizes[rank][1])
+        if used and free and (rank := gpu.ranks[0]) not in rooms:
+            total = round(used.max + free.min)
+            rooms[rank] = Headroom(
+                rank=rank, used_bytes=round(used.max), total_bytes=total, counts="all"
+            )
+    return max(
+        rooms.values(), key=lambda one: one.used_bytes / (one.total_bytes or 1), default=None
     )
 
 

@@ -53,6 +53,8 @@ def rank_summary(job: AlignedRanks, digest: RankDigest) -> RankSummary:
     summary.step_times_ms = times_ms.round(3).tolist()
     if digest.steps.phase_ns is not None:
         summary.phases = _phases((digest.steps.phase_ns[kept].mean(axis=0) / 1e6).tolist())
+        if (blocked_ms := digest.steps.phase_ns[kept, Phase.COMMUNICATION] / 1e6).any():
+            summary.step_communication_ms = blocked_ms.round(3).tolist()
     if (waits := job.waits_ms.get(digest.rank)) is not None:
         known = waits[kept & ~np.isnan(waits)]
         summary.wait_ms = _rounded(known.mean())

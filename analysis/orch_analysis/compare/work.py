@@ -113,7 +113,10 @@ def _in_steps(reduced: Reduced) -> tuple[Ints, Ints]:
     tree, events, steps = reduced.tree, reduced.tree.events, reduced.host_steps
     rows = events.operators[step_at(steps, events.start[events.operators]) >= 0]
     rows = rows[~events.named(rows, MODULE_RANGE)]
-    launched = events.gpu[step_at(steps, events.launched_ns(events.gpu)) >= 0]
+    # Work that was still queued when the trace began has no launch, and is an earlier step's.
+    is_launched = events.launch[events.gpu] != ABSENT
+    gpu = events.gpu[is_launched.argmax() :] if is_launched.any() else events.gpu
+    launched = gpu[step_at(steps, events.launched_ns(gpu)) >= 0]
     return rows[tree.outermost_operators(rows) == rows], launched
 
 

@@ -10,9 +10,13 @@ from orch_analysis.hang.waits import Blame, Wait
 from orch_analysis.schema.findings import Finding
 from orch_analysis.schema.hang import DEFAULT_GROUP, Operation
 from orch_analysis.stacks.code import UserCode, activity_of, communication_call
-from orch_analysis.wording import byte_size, capitalised, name_ranks
+from orch_analysis.wording import byte_size, capitalised, name_ranks, ranges
 
 MAX_LINES_OF_A_KIND = 6
+_MAX_RANGES = 64
+
+_Line = tuple[Iterable[int], str]
+"""A line of evidence, after the ranks that it is about."""
 
 _ADVICE = {
     "stopped": "Resume it with `kill -CONT PID`, and find out what stopped it.",
@@ -55,8 +59,8 @@ class Explainer:
         shapes = self._other_shape(blame, direct)
         evidence = [
             *shapes,
-            *_capped(self._conditions(culprits)),
-            *_capped(self._chains(direct, blame)),
+            *_capped(self._conditions(culprits), "stuck in"),
+            *_capped(self._chains(direct, blame), "waiting in"),
             *([f"Nothing is known of {name_ranks(unseen)}."] if unseen else []),
         ]
         if stalled_s := max((s.stalled_s for s in self.states.values() if s.stuck), default=0):
@@ -114,15 +118,16 @@ class Explainer:
         shapes = "; ".join(sides[:MAX_LINES_OF_A_KIND])
         return [f"The input's shape is {shapes}."] if len(sides) > 1 else []
 
-    def _conditions(self, culprits: list[RankState]) -> Iterator[str]:
+    def _conditions(self, culprits: list[RankState]) -> Iterator[_Line]:
         alike: dict[str, list[RankState]] = defaultdict(list)
         for state in culprits:
             alike[self._condition(state)].append(state)
         for condition, states in alike.items():
             last = states[0].last
             process = f" (pid {last.pid} on {last.node})" if last and last.pid else ""
-            who = capitalised(name_ranks(state.rank for state in states))
-            yield f"{who}{process if len(states) == 1 else ''}: {condition}."
+            ranks = [state.rank for state in states]
+            who = capitalised(name_ranks(ranks))
+            yield ranks, f"{who}{process if len(states) == 1 else ''}: {condition}."
 
     def _fault(self, state: RankState) -> str:
         if state.stopped or state.dead:
@@ -180,17 +185,18 @@ class Explainer:
                 inside = f", inside {leaf}" if leaf != location else ""
                 return f"{'running' if fault == 'running' else 'blocked'}{at}{inside}"
 
-    def _chains(self, direct: list[Wait], blame: Blame) -> Iterator[str]:
+    def _chains(self, direct: list[Wait], blame: Blame) -> Iterator[_Line]:
         """Yield a line for each rank's first wait, starting with the waits for the culprits."""
         told = set(blame.ranks) if blame.kind in ("absent", "deadlock") else set()
         indirect = [wait for wait in self.waits if wait.absent or wait.unknown]
         indirect.sort(key=lambda wait: -len(wait.waiters))
         for wait in direct + indirect:
             if not told.issuperset(wait.waiters):
+                yield set(wait.waiters) - told, self._wait(wait)
                 told.update(wait.waiters)
-                yield self._wait(wait)
         if rest := {rank for wait in self.waits for rank in wait.waiters} - told:
-            yield f"{capitalised(name_ranks(rest))}: held up in operations queued behind these."
+            who = capitalised(name_ranks(rest))
+            yield rest, f"{who}: held up in operations queued behind these."
 
     def _wait(self, wait: Wait) -> str:
         first = self.states[wait.waiters[0]]
@@ -236,7 +242,11 @@ def unseen_reason(state: RankState, *, live: bool) -> str:
     return "; ".join(state.last.problems) or "no stack could be read"
 
 
-def _capped(lines: Iterable[str]) -> list[str]:
-    told = list(lines)
-    rest = len(told) - MAX_LINES_OF_A_KIND
-    return told if rest < 2 else [*told[:MAX_LINES_OF_A_KIND], f"And {rest} more like these."]
+def _capped(lines: Iterable[_Line], state: str) -> list[str]:
+    """Return the first lines, and one that names the ranks of the rest."""
+    every = list(lines)
+    texts, rest = [text for _, text in every], every[MAX_LINES_OF_A_KIND:]
+    if len(rest) < 2:
+        return texts
+    ranks = ranges((rank for ranks, _ in rest for rank in ranks), _MAX_RANGES)
+    return [*texts[:MAX_LINES_OF_A_KIND], f"Ranks {ranks}: {state} {len(rest)} other places."]

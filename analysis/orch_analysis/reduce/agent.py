@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from heapq import nlargest
 from itertools import pairwise
-from statistics import median
+from statistics import fmean, median
 
 import msgspec
 import numpy as np
 
-from orch_analysis.reduce.digest import Phase, RankDigest, Timeline
+from orch_analysis.reduce.digest import Phase, RankDigest, Steps, Timeline
 from orch_analysis.reduce.packing import Group, group_of
 from orch_analysis.reduce.phases import paint
 from orch_analysis.reduce.stacks import Interval
@@ -27,6 +27,12 @@ MAX_SEGMENTS = 24
 # Fewer steps than this say too little about speed to warn on.
 _MIN_STEPS = 3
 _MAX_RECOVERED_RATIO = 1.1
+# A capture is held against this many steps, as the job may have slowed by itself before them.
+_STEPS_BEFORE = 8
+# Steps are even if this share of them is this near their median.
+_EVEN_SHARE, _EVEN_WITHIN = 0.7, 0.25
+# A host whose steps are shorter than this share of the GPU's runs ahead of it.
+_AHEAD = 0.85
 
 
 def add_agent(digest: RankDigest, agent: AgentRecord, record: RankRecord) -> None:
@@ -98,7 +104,7 @@ def stack_intervals(
             yield Interval(*edges, start.step, labels[label])
 
 
-def overhead(agent: AgentRecord, bytes_written: int) -> Overhead:
+def overhead(agent: AgentRecord, bytes_written: int, traced: Steps | None = None) -> Overhead:
     """Return the rank's step time before, during and after the capture, and its longest pause."""
     before: list[float] = []
     during: list[float] = []
@@ -120,10 +126,16 @@ def overhead(agent: AgentRecord, bytes_written: int) -> Overhead:
         elif step > agent.end_step:
             after.append(length_ns / 1e6)
     longest_ns = max((pause.duration_ns for pause in agent.own_pauses), default=None)
+    usual = median if _are_even(before[-_STEPS_BEFORE:]) else fmean
+    is_timed = not (during and _runs_ahead(agent, usual(during), traced))
+    before_ms, during_ms, after_ms = (
+        round(usual(steps_ms), 3) if steps_ms and is_timed else None
+        for steps_ms in (before[-_STEPS_BEFORE:], during, after)
+    )
     return Overhead(
-        step_ms_before=_median(before),
-        step_ms_during=_median(during),
-        step_ms_after=_median(after),
+        step_ms_before=before_ms,
+        step_ms_during=during_ms,
+        step_ms_after=after_ms,
         longest_pause_ms=None if longest_ns is None else round(longest_ns / 1e6, 3),
         bytes_written=bytes_written,
         recovered=_recovered(before, after),
@@ -139,8 +151,18 @@ def overrun(cost: Overhead, max_pause_s: float | None) -> list[str]:
     return [f"orch paused it for {pause_s:.2g} s, which is over --max-pause ({max_pause_s:g} s)."]
 
 
-def _median(values: list[float]) -> float | None:
-    return round(median(values), 3) if values else None
+def _are_even(steps_ms: list[float]) -> bool:
+    """Return whether a median stands for these steps. Loader workers can make every other long."""
+    middle_ms = median(steps_ms or [0])
+    near = sum(abs(ms - middle_ms) <= _EVEN_WITHIN * middle_ms for ms in steps_ms)
+    return near >= _EVEN_SHARE * len(steps_ms)
+
+
+def _runs_ahead(agent: AgentRecord, host_ms: float, traced: Steps | None) -> bool:
+    """Return whether the steps were timed only by a host that queues them for its GPU."""
+    if traced is None or traced.host_ns is None or any(b.gpu_time_ns for b in agent.boundaries):
+        return False
+    return host_ms < _AHEAD * float(np.median(traced.end_ns - traced.start_ns)) / 1e6
 
 
 def _recovered(before: list[float], after: list[float]) -> bool | None:

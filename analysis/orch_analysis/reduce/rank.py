@@ -119,10 +119,11 @@ def reduce_rank(folder: Path) -> RankDigest:
     digest = RankDigest(rank=record.rank, world_size=record.world_size, node=record.node)
     if agent := record.agent:
         add_agent(digest, agent, record)
-        digest.overhead = overhead(agent, _raw_bytes(folder, record))
-        digest.warnings += overrun(digest.overhead, record.max_pause_s)
     path = folder / records.trace_name(record.rank)
     labelled = _add_trace_file(digest, path, record) if path.exists() else {}
+    if agent:
+        digest.overhead = overhead(agent, _raw_bytes(folder, record), digest.steps)
+        digest.warnings += overrun(digest.overhead, record.max_pause_s)
     intervals = list(stack_intervals(agent, record.untraced_steps, labelled)) if agent else None
     if (path := folder / RANK_HISTORY).exists():
         _add_history_file(digest, path)
@@ -141,7 +142,7 @@ def add_later_steps(digest: RankDigest, folder: Path) -> None:
     record = _read_record(folder / records.RANK_RECORD)
     if agent := record.agent:
         digest.agent = trimmed(agent)
-        digest.overhead = overhead(agent, _raw_bytes(folder, record))
+        digest.overhead = overhead(agent, _raw_bytes(folder, record), digest.steps)
         digest.outline = outline_of(digest)
 
 

@@ -100,7 +100,8 @@ class NamedRange(Struct, kw_only=True):
 class Overhead(Struct, kw_only=True):
     """What a capture cost one rank.
 
-    Step times are medians, and leave out the steps in which orch paused the rank for long.
+    Step times are medians, or means for a job whose steps are uneven. They leave out the steps in
+    which orch paused the rank for long, and are None where only a host that ran ahead timed them.
     """
 
     step_ms_before: float | None
@@ -151,7 +152,8 @@ class RankSummary(Struct, kw_only=True):
     """The part of `phases.communication_ms` spent waiting for other ranks to arrive."""
     step_times_ms: list[float] = []
     step_waits_ms: list[float] | None = None
-    """These two have one entry for each of `steps`."""
+    step_communication_ms: list[float] | None = None
+    """These three have one entry for each of `steps`."""
     phases: Phases | None = None
     gpu: GpuTime | None = None
     gpu_idle: GpuIdle | None = None
@@ -273,8 +275,9 @@ class Headroom(Struct, kw_only=True):
 
     rank: int
     used_bytes: int
-    """The peak of its tensors, or with no agent, all that is in use."""
     total_bytes: int
+    counts: Literal["tensors", "all"] | None = None
+    """Whether `used_bytes` is the peak of its tensors, or of all that the driver saw in use."""
 
 
 class Summary(Viewable, Struct, kw_only=True):

@@ -71,6 +71,10 @@ class Account:
                 finding.evidence.append(
                     f"Fixing this alone saves {ms(saving_ms)}: something else then sets the pace."
                 )
+        if window and not cells and _lay_outside(window, loss):
+            finding.evidence.append(
+                "It lay outside the profiled steps, so only the run's history shows it."
+            )
         return finding
 
     def shares_ms(self) -> dict[str, float]:
@@ -201,6 +205,17 @@ def _is_over(ledger: Ledger, loss: Loss, pace: Pace) -> bool:
     by_chance_ms = limits.FREAK * pace.scatter_ms / sqrt(len(ledger.steps))
     quicker_ms = pace.ms - ledger.step_ms
     return loss.size_ms < pace.ms and quicker_ms > max(loss.size_ms / 2, by_chance_ms)
+
+
+def _lay_outside(window: Window, loss: Loss) -> bool:
+    """Return whether a loss of the history struck in none of the window's steps."""
+    ledger = window.ledger
+    if not ledger.has_steps or ledger.sampling_error_ms or loss in window.struck:
+        return False
+    if loss.pattern != "recurring":
+        return loss.pattern == "once"
+    # What has a shorter period than the window was in it, even if it was too small to show.
+    return (loss.every_steps or 0) > len(ledger.steps)
 
 
 def _date(window: Window, rise: Loss) -> bool:

@@ -33,6 +33,8 @@ class Window:
     def __init__(self, ledger: Ledger, recurring: Sequence[Loss], pace: Pace | None) -> None:
         self.pace, self.ledger = pace, ledger
         """The ledger has none of the strikes of what recurs."""
+        self.struck: list[Loss] = []
+        """Those of `recurring` whose strikes the window shows."""
         rare = sum(map(self._take_strikes, recurring), Fix())
         uneven, rest = uneven_cells(self.ledger)
         self.prices = Prices(ledger, rare, uneven, rest, pace)
@@ -86,6 +88,7 @@ class Window:
             loss.ranks, loss.is_proven = sorted(ranks), True
         loss.ranks = [rank for rank in loss.ranks if rank in ranks or rank not in ledger.ranks]
         loss.line = loss.line or next(iter(self._lines(cells, loss.activity)), None)
+        self.struck.append(loss)
         self.ledger = ledger.without(cells.excess, cells.removed)
         return cells.fix
 

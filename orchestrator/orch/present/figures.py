@@ -41,7 +41,7 @@ _METRICS = {
     "tensor_pct": ("Tensor cores active", "%", 1),
     "memory_bandwidth_pct": ("GPU memory bandwidth", "%", 1),
     "utilization_pct": ("NVML's utilisation, which lags", "%", 1),
-    "memory_used_bytes": ("GPU memory", "GB", 1e9),
+    "memory_used_bytes": ("GPU memory in use, with torch's cache", "GB", 1e9),
     "power_w": ("GPU power", "W", 1),
     "temperature_c": ("GPU temperature", "°C", 1),
     "sm_clock_mhz": ("GPU clock", "MHz", 1),
@@ -79,6 +79,8 @@ class Steps(Struct, kw_only=True):
     measures: list[str]
     ranks: list[RankSteps]
     phases: tuple[str, ...] = _PHASES
+    has_roles: bool = False
+    """Whether a step can hold a wait for another role, which a trace does not tell from work."""
 
 
 class Flame(Struct, kw_only=True):
@@ -88,6 +90,9 @@ class Flame(Struct, kw_only=True):
     note: str
     against: str = "the peers"
     measure: str = "time"
+    samples: int | None = None
+    peers_samples: int | None = None
+    """These two are None for what was not sampled, but traced or counted."""
     frames: list[tuple[str, str, bool]]
     """A function, its file and line, and whether it is the user's own."""
     boxes: list[tuple[int, int, float, float | None]]
@@ -169,7 +174,9 @@ def step_map(summary: Summary) -> Steps | None:
     numbers = sorted({step for rank in ranks for step in rank.steps})
     width = -(-len(numbers) // min(_MAX_COLUMNS, max(_MAX_CELLS // len(ranks), 1)))
     groups = [numbers[at : at + width] for at in range(0, len(numbers), width)]
-    measures = _measures(ranks, numbers)
+    measures, has_roles = _measures(ranks, numbers), len(summary.roles) > 1
+    if any(finding.cause == "role_wait" for finding in summary.findings):
+        measures = {"Whole step": measures["Whole step"]}
     starts = range(0, len(numbers), width)
     heat = np.fmax.reduceat(np.stack(list(measures.values()), 1), starts, axis=2).round(2).tolist()
     blamed, apart = set(blamed_ranks(summary)), notable_ranks(summary)[:_MAX_APART]
@@ -177,6 +184,7 @@ def step_map(summary: Summary) -> Steps | None:
     return Steps(
         columns=[(group[0], group[-1]) for group in groups],
         measures=list(measures),
+        has_roles=has_roles,
         ranks=[
             RankSteps(
                 rank=rank.rank,
@@ -197,18 +205,24 @@ def step_map(summary: Summary) -> Steps | None:
 def _measures(ranks: list[RankSummary], numbers: list[int]) -> dict[str, Floats]:
     """Return each measure as an array of ranks by steps.
 
-    Ranks that synchronise have equal step times, so only their working time tells them apart.
+    Ranks that synchronise have equal step times, so only their working time tells them apart. All
+    time in communication is taken off, as a wait that could not be matched looks like a transfer.
     """
-    whole, waiting = np.full((2, len(ranks), len(numbers)), np.nan)
+    whole, blocked, waiting = np.full((3, len(ranks), len(numbers)), np.nan)
     known = np.array(numbers)
     for row, rank in enumerate(ranks):
         columns = known.searchsorted(np.array(rank.steps, int))
         whole[row, columns] = rank.step_times_ms
+        if blocked_ms := rank.step_communication_ms or rank.step_waits_ms:
+            blocked[row, columns] = blocked_ms
+        elif rank.phases and not rank.phases.communication_ms:
+            blocked[row, columns] = 0
         if rank.step_waits_ms:
             waiting[row, columns] = rank.step_waits_ms
-    if np.isnan(waiting).all():
-        return {"Whole step": whole}
-    return {"Working": whole - waiting, "Waiting": waiting, "Whole step": whole}
+    measures = {"Working": whole - blocked} if (blocked > 0).any() else {}
+    if not np.isnan(waiting).all():
+        measures["Waiting"] = waiting
+    return measures | {"Whole step": whole}
 
 
 def _phases(rank: RankSummary) -> list[float]:
@@ -231,7 +245,11 @@ def _flame_graphs(digests: Sequence[RankDigest], summary: Summary) -> list[Flame
     for ranks in list(culprits)[:_MAX_COMPARISONS]:
         for role, sampled in by_role.items():
             blamed = {rank: sampled[rank] for rank in ranks if rank in sampled}
-            peers = {rank: digest for rank, digest in sampled.items() if rank not in blamed}
+            # Another role runs other code, so it is no peer.
+            alike = next(
+                (set(r.ranks) for r in summary.roles if set(ranks) & set(r.ranks)), sampled
+            )
+            peers = {r: digest for r, digest in sampled.items() if r in alike and r not in blamed}
             if blamed and peers:
                 who = numbered("Rank" if role == "rank" else "Loaders of rank", blamed)
                 flames.append(_flame(f"{who} against peers", role, blamed, peers))
@@ -254,7 +272,15 @@ def _flame(title: str, role: Role, ours: _Ranks, peers: _Ranks | None = None) ->
         for noun, group in (("ranks", ours), ("peers", peers))
         if len(group) > _MAX_POOLED
     ]
-    return flame_of(title, digest_tree(_pooled(ours), _pooled(peers), role), " ".join(notes))
+    sides = _pooled(ours), _pooled(peers)
+    flame = flame_of(title, digest_tree(*sides, role), " ".join(notes))
+    flame.samples, flame.peers_samples = (sample_count(side, role) for side in sides)
+    return flame
+
+
+def sample_count(digests: Sequence[StackDigest], role: Role) -> int:
+    slices = ((one, part) for one in digests for part in one.slices if part.role == role)
+    return round(sum(sum(part.time_ns.values()) * one.rate_hz for one, part in slices) / 1e9)
 
 
 def memory_flames(memory: GpuMemory | None) -> list[Flame]:

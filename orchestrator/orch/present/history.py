@@ -102,7 +102,10 @@ class _Charts:
         self._axis()
         if kinds := [kind for kind in _SYMBOLS if any(mark.kind == kind for mark in marks)]:
             self._row("", "   ".join(f"{_SYMBOLS[kind]} {kind}" for kind in kinds), "dim")
-        for title, name in ("Host memory", "host_bytes"), ("GPU memory", "gpu_bytes"):
+        for title, name in (
+            ("Host memory", "host_bytes"),
+            ("GPU tensors between steps", "gpu_bytes"),
+        ):
             if any(sizes := [getattr(point, name) for point in points]):
                 self._chart(f"{title}, the most on any rank", sizes, 3, byte_size)
                 self._axis()

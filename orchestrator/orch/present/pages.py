@@ -45,7 +45,7 @@ def render_report(
         facts=_facts(summary, manifest, sources),
         gaps=_gaps(summary, manifest),
         data={
-            "accounting": summary.accounting,
+            "breakdown": verdict.breakdown(summary),
             "roofline": summary.flops and summary.flops.roofline,
             "run": run_charts(summary.history),
             "steps": step_map(summary),

@@ -4,13 +4,13 @@ The argument `rows` is how many rows to keep, or None for all of them.
 """
 
 import operator
-import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Generic, TypeVar
 
+from orch.present.names import short_names
 from orch.present.verdict import blamed_ranks, notable_ranks
 from orch_analysis.schema.metrics import GpuSummary, MetricStats, NodeSummary
 from orch_analysis.schema.stacks import Frame
@@ -32,8 +32,6 @@ T = TypeVar("T")
 
 _MAX_RANKS = 16
 _MAX_ROWS = 8
-# Many kernel names start with these, and a narrow column would show nothing else.
-_BOILERPLATE = re.compile(r"^void |at::native::|\(anonymous namespace\)::")
 
 _PHASES = {
     "data_loading_ms": "data",
@@ -62,6 +60,10 @@ class Table:
     note: str = ""
     marked: list[bool] = field(default_factory=list)
     """For each row, whether a finding blames its rank."""
+    tree: list[tuple[int, float]] = field(default_factory=list)
+    """If the rows form a tree: each one's depth, and its share of the whole."""
+    wraps: bool = False
+    """Whether a terminal wraps long names, instead of cutting them."""
 
     @property
     def has_content(self) -> bool:
@@ -89,11 +91,13 @@ def _rank_table(
     ranks: list[RankSummary],
     columns: list[Column[RankSummary]],
     rows: int | None,
+    note: str = "",
 ) -> Table:
     """Return a table with a row for each rank, in which the blamed ranks are marked."""
     blamed = set(blamed_ranks(summary))
     shown = ranks if rows is None else _sample_ranks(ranks, notable_ranks(summary), rows)
-    note = f"{len(shown)} of {len(ranks):,} ranks; --json has all." if shown != ranks else ""
+    if shown != ranks:
+        note = f"{len(shown)} of {len(ranks):,} ranks; --json has all. {note}".strip()
     table = make_table(title, shown, [Column("rank", lambda r: str(r.rank)), *columns], note)
     table.marked.extend(rank.rank in blamed for rank in shown)
     return table
@@ -148,10 +152,14 @@ def modules(summary: Summary, least_share: float = 0) -> Table:
         return module.forward_ms + module.backward_ms, device_ms
 
     roots = [times_ms(module) for module in summary.modules if module.depth == 0]
-    limits_ms = [least_share * sum(column) for column in zip(*roots, strict=True)]
-    shown = [m for m in summary.modules if any(map(operator.gt, times_ms(m), limits_ms))]
+    totals_ms = [sum(column) or 1 for column in zip(*roots, strict=True)]
+
+    def share(module: ModuleTime) -> float:
+        return float(max(map(operator.truediv, times_ms(module), totals_ms)))
+
+    shown = [module for module in summary.modules if share(module) > least_share]
     columns: list[Column[ModuleTime]] = [
-        # Spaces would collapse in Markdown and in the report.
+        # Spaces would collapse in Markdown.
         Column("module", lambda m: ". " * m.depth + m.name, is_text=True),
         Column("count", lambda m: m.count if m.count > 1 else ""),
         Column("forward", lambda m: m.forward_ms),
@@ -166,7 +174,8 @@ def modules(summary: Summary, least_share: float = 0) -> Table:
     )
     whose = next((f.ranks for f in summary.findings[:1] if len(f.ranks) < len(summary.ranks)), None)
     where = f"on {numbered('rank', whose)}" if whose else "on the mean rank"
-    return make_table(f"Modules, in ms a step {where}", shown, columns, note)
+    table = make_table(f"Modules, in ms a step {where}", shown, columns, note)
+    return replace(table, tree=[(module.depth, round(share(module), 4)) for module in shown])
 
 
 def flops(summary: Summary, rows: int | None) -> Table:
@@ -227,17 +236,22 @@ def _outliers(spread: Spread, limit: int) -> str:
 
 
 def gpu_time(summary: Summary, rows: int | None) -> Table:
+    def idle_pct(rank: RankSummary) -> float | None:
+        return 100 * rank.gpu.idle_us / rank.gpu.span_us if rank.gpu and rank.gpu.span_us else None
+
     columns: list[Column[RankSummary]] = [
+        Column("idle %", idle_pct),
         Column("span", lambda r: r.gpu.span_us / 1000 if r.gpu else None),
         Column("compute", lambda r: r.gpu.compute_us / 1000 if r.gpu else None),
         Column("non-compute", lambda r: r.gpu.non_compute_us / 1000 if r.gpu else None),
         Column("idle", lambda r: r.gpu.idle_us / 1000 if r.gpu else None),
         Column("host-bound", lambda r: r.gpu_idle.host_bound_us / 1000 if r.gpu_idle else None),
         Column("overlap %", lambda r: r.gpu.overlap_pct if r.gpu else None),
-        Column("peak memory", lambda r: byte_size(r.peak_memory_bytes)),
+        Column("peak of tensors", lambda r: byte_size(r.peak_memory_bytes)),
     ]
     title = "The GPU over the whole trace, in ms (host-bound is part of idle)"
-    return _rank_table(title, summary, [rank for rank in summary.ranks if rank.gpu], columns, rows)
+    note = "The profiler was on, which can leave a GPU idle. Collectives count as non-compute."
+    return _rank_table(title, summary, [r for r in summary.ranks if r.gpu], columns, rows, note)
 
 
 def collectives(summary: Summary, rows: int | None) -> Table:
@@ -263,11 +277,12 @@ def collectives(summary: Summary, rows: int | None) -> Table:
 
 
 def operators(title: str, costliest: list[OperatorSummary], rows: int | None) -> Table:
+    names = short_names(one.name for one in costliest)
     return make_table(
         f"{title}, in ms over the whole trace on the median rank",
         costliest[:rows],
         [
-            Column("name", lambda o: _BOILERPLATE.sub("", o.name), is_text=True),
+            Column("name", lambda o: names[o.name], is_text=True),
             Column("calls", lambda o: o.count),
             Column("self", lambda o: o.self_ms.median),
             Column("total", lambda o: o.total_ms),
@@ -336,7 +351,10 @@ def overhead(summary: Summary, rows: int | None) -> Table:
         Column("written", lambda r: byte_size(r.overhead.bytes_written) if r.overhead else None),
     ]
     measured = [rank for rank in summary.ranks if rank.overhead]
-    return _rank_table("What the capture cost, in ms", summary, measured, columns, rows)
+    is_timed = any(rank.overhead and rank.overhead.step_ms_before for rank in measured)
+    note = "The steps are those next to the capture. A job's own speed can change meanwhile."
+    title = "What the capture cost, in ms"
+    return _rank_table(title, summary, measured, columns, rows, note * is_timed)
 
 
 def nodes(summary: Summary, rows: int | None) -> Table:
@@ -378,7 +396,7 @@ def gpus(summary: Summary, rows: int | None) -> Table:
             reading("busy %", "busy_pct"),
             reading("tensor %", "tensor_pct"),
             reading("NVML %", "utilization_pct"),
-            Column("memory", lambda gpu: byte_size(_mean(gpu.metrics, "memory_used_bytes"))),
+            Column("memory in use", lambda gpu: byte_size(_mean(gpu.metrics, "memory_used_bytes"))),
             reading("W", "power_w"),
             Column("Wh/step", lambda gpu: gpu.energy_wh_per_step),
             reading("deg C", "temperature_c"),

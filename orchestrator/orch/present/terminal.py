@@ -59,9 +59,12 @@ class Terminal:
     def table(self, table: Table) -> None:
         """Print a titled table with one line a row. Names may be cut to fit, but never figures."""
         overflow: OverflowMethod = "crop" if self._console.options.ascii_only else "ellipsis"
+        overflow = "fold" if table.wraps else overflow
 
         def cells(row: list[str]) -> list[Text]:
-            return [Text(printable(cell), no_wrap=True, overflow=overflow) for cell in row]
+            return [
+                Text(printable(cell), no_wrap=not table.wraps, overflow=overflow) for cell in row
+            ]
 
         grid = _borderless(header_style="dim")
         for header, is_text in zip(cells(table.headers), table.is_text, strict=True):
@@ -226,10 +229,9 @@ def _stacks(terminal: Terminal, summary: Summary, verbose: bool) -> None:
     for stack in shown:
         terminal.blank()
         terminal.paragraph(stack.title + f" at {stack.location}" * bool(stack.location), "bold")
-        for frame in stack.frames[:_MAX_FRAMES]:
-            terminal.paragraph(frame, lead="   ")
-        if hidden := len(stack.frames[_MAX_FRAMES:]):
-            terminal.paragraph(f"and {counted(hidden, 'outer frame')}", "dim", lead="   ")
+        for is_shown, frames in stack.parts(_MAX_FRAMES):
+            for text in frames if is_shown else [f"and {counted(len(frames), 'more frame')}"]:
+                terminal.paragraph(text, "" if is_shown else "dim", lead="   ")
     if hidden := len(stacks) - len(shown):
         rest = "--json" if verbose else "--verbose"
         terminal.paragraph(f"{rest} has {counted(hidden, 'more stack')}.", "dim")

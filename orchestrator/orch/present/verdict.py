@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 from typing import Literal, NamedTuple
 
 from orch_analysis.schema.findings import Finding, Share
@@ -15,6 +15,10 @@ from orch_analysis.wording import byte_size, counted, duration, ms, number, numb
 
 # Half of this is what launching, waiting for peers and a loop's own code take in a healthy job.
 _MUCH = 0.2
+# Two measures of a step that are further apart than this share need a reason.
+_APART = 0.1
+_INNER_FRAMES, _OWN_FRAMES = 4, 4
+_MEMORY_COUNTS = {"tensors": " in tensors at their peak", "all": " in use", None: ""}
 MOMENTS = {
     "error": "at the error",
     "peak": "at the recorded peak",
@@ -28,6 +32,32 @@ class ShownStack(NamedTuple):
     frames: list[str]
     location: str | None
     is_blamed: bool
+
+    def parts(self, most: int) -> list[tuple[bool, list[str]]]:
+        """Return runs of frames, and whether to show each. The user's own line always shows."""
+        own = self.frames.index(self.location) if self.location in self.frames else 0
+        kept = {*range(most if own + _OWN_FRAMES <= most else _INNER_FRAMES)}
+        kept.update(range(own, own + _OWN_FRAMES))
+        runs = groupby(enumerate(self.frames), lambda pair: pair[0] in kept)
+        return [(is_shown, [frame for _, frame in run]) for is_shown, run in runs]
+
+
+class Breakdown(NamedTuple):
+    """A mean step by what it goes on, and how the profiled steps differed from it."""
+
+    title: str
+    shares: list[Share]
+    note: str
+
+
+class Vital(NamedTuple):
+    """One of the figures at the top of a report. `share` fills a meter."""
+
+    label: str
+    value: str
+    unit: str
+    about: str
+    share: float | None = None
 
 
 def status_of(summary: Summary) -> Literal["complete", "partial", "failed"]:
@@ -107,10 +137,28 @@ def plan(summary: Summary) -> str:
     return f"The step of {now} ms would take about this with each fix{together}:"
 
 
+def breakdown(summary: Summary) -> Breakdown | None:
+    """Return the accounting without the profiler's share, so that it adds up to the job's step."""
+    if not (own := [share for share in summary.accounting if share.name != "profiling"]):
+        return None
+    usual_ms, whole_ms = summary.unprofiled_step_ms, sum(share.ms for share in own)
+    if usual_ms is None or summary.step_ms is None:
+        return Breakdown(f"A mean step of {number(whole_ms)} ms, with the profiler on", own, "")
+    if whole_ms > usual_ms * (1 + _APART / 10):
+        note = f"The profiled steps met a stall. A usual step takes {number(usual_ms)} ms."
+        return Breakdown(f"A mean step of {number(whole_ms)} ms in the window", own, note)
+    note = ""
+    if summary.step_ms < usual_ms * (1 - _APART):
+        note = (
+            f"The profiled steps took only {number(summary.step_ms)} ms: "
+            "what makes a mean step longer lay outside them."
+        )
+    return Breakdown(f"A mean step of {number(usual_ms)} ms, with no profiler", own, note)
+
+
 def accounting(summary: Summary) -> str | None:
-    parts = shares(summary.accounting)
-    whole = number(sum(share.ms for share in summary.accounting))
-    return f"A mean step of {whole} ms, with the profiler on: {parts}." if parts else None
+    found = breakdown(summary)
+    return f"{found.title}: {shares(found.shares)}. {found.note}".strip() if found else None
 
 
 def checks(summary: Summary) -> list[str]:
@@ -203,8 +251,8 @@ def memory_headline(memory: GpuMemory) -> str:
     return f"Rank {fullest.rank} holds {held} {MOMENTS[fullest.moment]}{most}."
 
 
-def coverage(summary: Summary) -> str:
-    """Return one sentence on the job, ranks and steps that the summary covers."""
+def extent(summary: Summary) -> list[str]:
+    """Return the job, ranks and steps that the summary covers."""
     seen = sum(rank.status in ("ok", "partial") for rank in summary.ranks)
     total = rank_count(summary)
     is_short = seen < total and bool(summary.ranks)
@@ -213,6 +261,12 @@ def coverage(summary: Summary) -> str:
         parts.append(f"{seen:,} of " * is_short + counted(total, "rank"))
     if steps := {step for rank in summary.ranks for step in rank.steps}:
         parts.append(numbered("step", steps))
+    return parts
+
+
+def coverage(summary: Summary) -> str:
+    """Return one sentence on what the summary covers, with its main figures."""
+    parts = extent(summary)
     if summary.step_ms is not None:
         parts.append(f"{number(summary.step_ms)} ms a step")
     if summary.unprofiled_step_ms is not None:
@@ -222,8 +276,27 @@ def coverage(summary: Summary) -> str:
     if summary.flops and summary.flops.peak_pct is not None:
         parts.append(f"MFU {summary.flops.peak_pct:.1f}%")
     if room := summary.gpu_headroom:
-        parts.append(f"GPU memory {number(room.used_bytes / 1e9)} of {byte_size(room.total_bytes)}")
+        used = f"{number(room.used_bytes / 1e9)} of {byte_size(room.total_bytes)}"
+        parts.append(f"GPU memory {used}{_MEMORY_COUNTS[room.counts]}")
     return f"{', '.join(parts)}." if parts else ""
+
+
+def vitals(summary: Summary) -> list[Vital]:
+    """Return the figures of `coverage`, to be set large."""
+    found, own_ms = [], summary.unprofiled_step_ms
+    if summary.step_ms is not None:
+        about = f"{number(summary.step_ms)} ms " * bool(own_ms) + "while profiled"
+        found.append(Vital("A mean step", number(own_ms or summary.step_ms), "ms", about))
+    if (pct := summary.gpu_busy_pct) is not None:
+        about = "of a step" + ", apart from collectives" * bool(summary.collectives)
+        found.append(Vital("GPU busy", f"{pct:.0f}", "%", about, pct / 100))
+    if summary.flops and (pct := summary.flops.peak_pct) is not None:
+        found.append(Vital("MFU", f"{pct:.1f}", "%", "of the GPU's peak rate", pct / 100))
+    if room := summary.gpu_headroom:
+        about = f"of {byte_size(room.total_bytes)}{_MEMORY_COUNTS[room.counts]}"
+        share = room.used_bytes / (room.total_bytes or 1)
+        found.append(Vital("GPU memory", number(room.used_bytes / 1e9), "GB", about, share))
+    return found
 
 
 def stacks(summary: Summary) -> list[ShownStack]:

@@ -4,7 +4,6 @@ const PLAIN_SHARES = {
   "useful work": "var(--good)",
   "usual step": "var(--good)",
   unexplained: "var(--band)",
-  profiling: "var(--line-0)",
 };
 const LOSS_COLOURS = [
   "var(--blame)",

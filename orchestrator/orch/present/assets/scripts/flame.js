@@ -2,9 +2,15 @@
 
 const FRAME_PX = 20;
 const NARROWEST = 0.002;
-const NARROWEST_NAMED = 0.03;
+const NARROWEST_NAMED_PX = 30;
+const LETTER_PX = 7;
 // A frame that takes this much more of the time than on the peers gets the full colour.
 const FULL_EXCESS = 0.25;
+// A difference is coloured from this share of the time, and from this many standard errors.
+const LEAST_EXCESS = 0.02;
+const LEAST_ERRORS = 2.5;
+// Samples are taken at random moments and last until the next, which doubles their variance.
+const SAMPLE_SPREAD = 2;
 
 /** Returns a function that gives, for a location, an action that shows its frame, if it has one. */
 function showFlames(container, flames) {
@@ -17,7 +23,7 @@ function showFlames(container, flames) {
     const flame = flames[(chosen = index)];
     root = callTree(flame, unfold.checked);
     key.replaceChildren(...flameLegend(root.peers === null ? null : flame.against));
-    note.textContent = `Width is the share of ${flame.measure}. Click a frame to zoom. ${flame.note}`;
+    note.textContent = `Width is the share of ${flame.measure}${sampleNote(flame)}. Click a frame to zoom. ${flame.note}`;
     zoom(graph, root);
   };
   const tabs = choices(
@@ -53,6 +59,11 @@ function showFlames(container, flames) {
   };
 }
 
+function sampleNote({ samples, peers_samples, against }) {
+  if (!samples) return "";
+  return `, from ${short(samples)} samples${peers_samples ? ` against ${short(peers_samples)} on ${against}` : ""}`;
+}
+
 const isTorch = (place) => place.startsWith("torch/");
 const pathParts = (place) => place.split(/[/\\]/);
 const isAt = ({ name, place }, location) =>
@@ -69,8 +80,7 @@ function callTree(flame, withAllOfTorch) {
   const path = [];
   for (const [depth, frame, share, peers] of flame.boxes) {
     const [name, place, own] = flame.frames[frame];
-    const { against, measure } = flame;
-    path[depth] = { name, place, own, share, peers, against, measure, callees: [] };
+    path[depth] = { name, place, own, share, peers, flame, callees: [] };
     path[depth - 1]?.callees.push(path[depth]);
   }
   return linked(withAllOfTorch ? path[0] : folded(path[0]), null);
@@ -108,9 +118,10 @@ function lifted(node) {
 
 function zoom(graph, focus) {
   const boxes = [];
+  const graphPx = graph.clientWidth;
   let deepest = 0;
   const place = (node, left, width, role) => {
-    const box = frameBox(node, left, width, role);
+    const box = frameBox(node, left, width, role, width * graphPx);
     box.addEventListener("click", () => zoom(graph, node));
     boxes.push(box);
     deepest = Math.max(deepest, node.depth);
@@ -128,21 +139,35 @@ function zoom(graph, focus) {
   graph.replaceChildren(...boxes);
 }
 
-function frameBox(node, left, width, role) {
+function frameBox(node, left, width, role, widthPx) {
+  const { against, measure, samples } = node.flame;
+  const count = samples ? ` (${short(Math.round(node.share * samples))} of ${short(samples)} samples)` : "";
   const peers =
-    node.peers === null ? "" : `, against ${number(100 * node.peers)}% on ${node.against}`;
-  const share = `${number(100 * node.share)}% of the ${node.measure}${peers}`;
+    node.peers === null
+      ? ""
+      : `, against ${number(100 * node.peers)}% on ${against}${isNoise(node) ? ", which is within the noise" : ""}`;
+  const share = `${number(100 * node.share)}% of the ${measure}${count}${peers}`;
+  const [name, place] = [shortName(node, widthPx), shortPlace(node)];
   const position = `top: ${node.depth * FRAME_PX}px; left: ${percent(left)}`;
   return html(
     "button",
     {
-      class: `${role} ${node.own ? "own" : ""} ${width < NARROWEST_NAMED ? "narrow" : ""}`,
+      class: `${role} ${node.own ? "own" : ""} ${widthPx < NARROWEST_NAMED_PX ? "narrow" : ""}`,
       style: `${position}; width: ${percent(width)}; background: ${frameColour(node)}`,
       "data-tip": [node.name, node.place, share].filter(Boolean).join("\n"),
     },
-    html("b", {}, node.name),
-    html("span", {}, shortPlace(node)),
+    html("b", {}, name),
+    html("span", {}, fits(`${name} ${place}`, widthPx) ? place : pathParts(place).at(-1)),
   );
+}
+
+const fits = (text, widthPx) => (text.length + 1) * LETTER_PX < widthPx;
+
+/** A function's own name tells it apart, so its class is the first thing to go. */
+function shortName({ name, place }, widthPx) {
+  if (!place) return name;
+  const local = name.split("<locals>.").at(-1);
+  return fits(local, widthPx) ? local : local.split(".").at(-1);
 }
 
 /** The folder and the file, after the package if it is a library's. */
@@ -152,8 +177,24 @@ function shortPlace({ place, own }) {
   return parts.length > 3 ? [parts[0], "…", ...parts.slice(-2)].join("/") : place;
 }
 
+/** Whether a frame's two shares are too near to be told apart, with the samples that there are. */
+function isNoise({ share, peers, flame }) {
+  // In a comparison the other side's shares are scaled, so that its whole is not 1.
+  const [[, , , scale]] = flame.boxes;
+  const variance = (part, samples) => {
+    // Two samples are added each way, so that a share of 0 or 1 is not taken as certain.
+    const smoothed = (part * samples + 2) / (samples + 4);
+    return samples ? (SAMPLE_SPREAD * smoothed * (1 - smoothed)) / (samples + 4) : 0;
+  };
+  const error = Math.sqrt(
+    variance(share, flame.samples) + scale ** 2 * variance(peers / scale, flame.peers_samples),
+  );
+  return Math.abs(share - peers) < Math.max(LEAST_EXCESS, LEAST_ERRORS * error);
+}
+
 function frameColour(node) {
   if (node.peers === null) return node.own ? "var(--own-code)" : "var(--library)";
+  if (isNoise(node)) return "var(--library)";
   const excess = node.share - node.peers;
   const strength = percent(Math.min(Math.abs(excess) / FULL_EXCESS, 1));
   return `color-mix(in oklab, var(--${excess > 0 ? "more" : "less"}) ${strength}, var(--library))`;
@@ -161,6 +202,6 @@ function frameColour(node) {
 
 function flameLegend(against) {
   return against
-    ? [legendItem("var(--more)", `more than on ${against}`), legendItem("var(--less)", "less")]
+    ? [legendItem("var(--more)", `more than on ${against}`), legendItem("var(--less)", "less"), legendItem("var(--library)", "within the noise")]
     : [legendItem("var(--own-code)", "your code"), legendItem("var(--library)", "libraries")];
 }

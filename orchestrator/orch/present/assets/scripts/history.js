@@ -3,7 +3,7 @@
 const RUN_METRICS = [
   ["step", "Usual step time", "ms"],
   ["host", "Host memory, the most on any rank", "GB"],
-  ["gpu", "GPU memory, the most on any rank", "GB"],
+  ["gpu", "GPU tensors between steps", "GB"],
 ];
 const MARK_COLOURS = {
   recurring: "var(--line-7)",

@@ -17,7 +17,10 @@ function leadToFrames(reveal) {
   }
 }
 
-byId("accounting")?.append(accountingBar("A mean step, with the profiler on", data.accounting));
+if (data.breakdown) {
+  const [title, shares, note] = data.breakdown;
+  byId("accounting").append(accountingBar(title, shares), note && html("p", { class: "note" }, note));
+}
 if (byId("roofline")) showRoofline(byId("roofline"), data.roofline);
 if (byId("run-charts")) showRun(byId("run-charts"), data.run);
 if (byId("step-map")) showSteps(byId("step-map"), data.steps);

@@ -1,7 +1,9 @@
 // Draws the costliest operators beneath the two peaks of their GPU, on logarithmic axes.
 
 function showRoofline(container, roof) {
-  const [width, height, left, bottom, margin] = [640, 300, 44, 34, 14];
+  // A drawing that was shrunk to fit a phone would have labels too small to read.
+  const width = Math.min(Math.max(container.clientWidth - 24, 300), 1000);
+  const [height, left, bottom, margin] = [280, 44, 34, 18];
   const knee = roof.per_second / roof.bytes_per_second;
   const decades = (values) => [
     Math.floor(Math.log10(Math.min(...values))),

@@ -19,6 +19,8 @@ function showSteps(container, steps) {
     const { measure, ranks } = Object.assign(view, change);
     const [low, high] = heatRange(steps, measure, longest);
     const rows = rowsOf(ranks);
+    const name = steps.measures[measure];
+    container.classList.toggle("waiting", name === "Waiting" || (steps.has_roles && name !== "Working"));
     grid.style.setProperty("--row", rows.length > 8 ? "17px" : "26px");
     grid.replaceChildren(
       ...rows.flatMap((row) => [
@@ -42,7 +44,7 @@ function showSteps(container, steps) {
       "div",
       { class: "steps heads" },
       html("span", {}, back),
-      html("div", { class: "toolbar" }, measures, scale),
+      html("div", { class: "toolbar" }, steps.measures.length > 1 && measures, scale),
       html("div", { class: "legend" }, shownKey),
     ),
     grid,
@@ -125,13 +127,16 @@ function stepAxis(columns) {
 
 function heatNote(steps, measure, grouped) {
   const notes = {
-    Working: "Working is the step less its wait for other ranks. A slow rank works longest.",
+    Working: "Working is the step less the time stood still in communication. A slow rank works longest.",
     Waiting: "Waiting is for other ranks to arrive. A slow rank waits least.",
     "Whole step": "Ranks that synchronise all take about as long, whichever of them is slow.",
   };
   const binned = steps.columns.some(([first, last]) => first !== last);
   return [
-    notes[steps.measures[measure]],
+    steps.ranks.length > 1 ? notes[steps.measures[measure]] : "",
+    steps.has_roles
+      ? "A step here is one update, with any wait for another role. Roles shows who works."
+      : "",
     binned ? "A cell shows the highest of its steps." : "",
     grouped
       ? "In a range of ranks, a cell shows the slowest and a bar the mean. Click one to open it."
