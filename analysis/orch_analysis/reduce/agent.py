@@ -127,7 +127,7 @@ def overhead(agent: AgentRecord, bytes_written: int, traced: Steps | None = None
             after.append(length_ns / 1e6)
     longest_ns = max((pause.duration_ns for pause in agent.own_pauses), default=None)
     usual = median if _are_even(before[-_STEPS_BEFORE:]) else fmean
-    is_timed = not (during and _runs_ahead(agent, usual(during), traced))
+    is_timed = not (during and _runs_ahead(agent, median(during), traced))
     before_ms, during_ms, after_ms = (
         round(usual(steps_ms), 3) if steps_ms and is_timed else None
         for steps_ms in (before[-_STEPS_BEFORE:], during, after)

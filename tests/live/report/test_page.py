@@ -26,18 +26,13 @@ from tests.support import simulated_run as sim
 from tests.support.browser import PHONE, fits_the_window, offline_page
 from tests.support.large_session import large_session
 from tests.support.processes import orch
+from tests.support.reports import column, saved, table_named
 from tests.support.synthetic import SyntheticJob
 from tests.support.synthetic_gloo import digests, pipeline
 
 DLRM = Path(__file__).parents[4] / "shared" / "data" / "traces" / "dlrm-8rank-v100"
 TF32 = Path(__file__).parents[2] / "recordings" / "mlp-tf32" / "session"
 HOSTILE = "</script><b>"
-
-
-def saved(folder, report):
-    path = folder / "report.html"
-    path.write_bytes(report)
-    return path.as_uri()
 
 
 def report_of(ranks, nodes):
@@ -47,11 +42,6 @@ def report_of(ranks, nodes):
 
 def sections(page):
     return [section.get_attribute("id") for section in page.locator("section").all()]
-
-
-def column(table, header):
-    index = table.locator("th").all_text_contents().index(header)
-    return table.locator(f"td:nth-child({index + 1})").all_text_contents()
 
 
 @pytest.mark.skipif(not DLRM.is_dir(), reason="the public traces are not in ../shared/data")
@@ -72,7 +62,7 @@ def test_real_traces_give_a_report_whose_tables_sort(browser, tmp_path):
         kernels.get_by_role("button", name="more rows").click()
         expect(kernels.locator("tbody tr:visible")).to_have_count(len(calls))
         expect(kernels).to_contain_text(f"These are the {len(calls)} costliest.")
-        collectives = page.locator(".table", has_text="Collectives")
+        collectives = table_named(page, "Collectives")
         collectives.get_by_role("button", name="size").click()
         assert column(collectives, "size") == ["828 kB", "12.9 kB"]
 
@@ -82,7 +72,7 @@ def test_a_busy_gpu_has_its_plan_on_the_first_screen_and_a_roofline(browser, tmp
     orch("analyze", TF32, "--report", path)
     summary = sdk.analyze(TF32)
     with offline_page(browser, path.as_uri()) as page:
-        for text in "% busy", "MFU", summary.opportunities[0].title:
+        for text in "GPU busy", "MFU", summary.opportunities[0].title:
             expect(page.locator("#verdict").get_by_text(text).first).to_be_in_viewport()
         expect(page.locator(".roofline circle")).to_have_count(len(summary.flops.roofline.points))
 
@@ -101,7 +91,7 @@ def test_one_slow_rank_of_1024_is_plain_to_see(browser, tmp_path):
         expect(rows).to_have_text([f"rank {rank}" for rank in range(576, 580)])
         assert column(page.locator(".table", has_text="GPUs, on average"), "ranks")[0] == "613"
 
-        busy = page.locator("figure", has_text="GPU busy")
+        busy = page.locator("figure", has_text="NVML's utilisation")
         expect(page.locator("#charts")).to_contain_text("GPU of rank 613 on node-76")
         expect(busy.locator("path")).to_have_count(1)
         expect(busy.locator(".window")).to_have_count(1)
@@ -134,7 +124,9 @@ def test_the_flame_graph_zooms_and_names_stay_text(browser, tmp_path):
 
         assert share() == pytest.approx(30 / 70, abs=0.01)
         frame.hover()
-        expect(page.locator(".tooltip")).to_contain_text("42.9% of the time, against 1.43%")
+        expect(page.locator(".tooltip")).to_contain_text(
+            "42.9% of the time (120 of 280 samples), against 1.43%"
+        )
         frame.click()
         assert share() == pytest.approx(1)
         expect(graph.locator("b")).to_have_text(["main", "all", HOSTILE])
@@ -203,7 +195,7 @@ def test_a_comparison_has_its_changes_and_a_flame_graph_of_each_side(browser, tm
     sdk.compare(base, candidate, report=tmp_path / "comparison.html")
 
     with offline_page(browser, (tmp_path / "comparison.html").as_uri()) as page:
-        expect(page.locator("h1")).to_contain_text("Slower by")
+        expect(page.locator("h1")).to_contain_text("% slower than <script><b>")
         assert "backward_kernel" in column(page.locator("table").first, "what")[0]
         expect(page.locator("#flames .legend")).to_contain_text("more than on the base")
         page.get_by_text("Operators: base").click()
@@ -223,10 +215,12 @@ def test_a_phone_has_wide_bars_a_sign_of_more_columns_and_values_on_a_tap(browse
             page.wait_for_timeout(100)
             page.locator(target).first.tap()
             expect(page.locator(".tooltip:visible")).to_contain_text(value)
-        gpus = page.locator(".table", has_text="GPUs, on average")
+        gpus = table_named(page, "The GPU over the whole trace")
+        gpus.scroll_into_view_if_needed()
         expect(gpus.get_by_text("Scroll sideways")).to_be_visible()
         gpus.locator(".scroll").evaluate("scroller => scroller.scrollLeft = 9999")
         expect(gpus.get_by_text("Scroll sideways")).to_be_hidden()
+        expect(gpus.locator("td").first).to_be_in_viewport()
 
 
 def test_where_leads_to_its_frame_under_a_deep_model(browser, tmp_path):

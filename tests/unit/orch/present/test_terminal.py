@@ -102,7 +102,13 @@ def test_a_hang_shows_the_smallest_groups_and_the_largest():
     groups.append(StackGroup(ranks=list(range(20, 1024)), stack=["wait"] * 30, location="t.py:9"))
     text = printed(Summary(stack_groups=groups))
     assert "Rank 0\n   f0" in text and "Ranks 20-1023 at t.py:9" in text
-    assert "22 outer frames" in text and "15 more stacks" in text
+    assert "22 more frames" in text and "15 more stacks" in text
+
+
+def test_a_deep_stack_keeps_the_users_own_line():
+    stack = [*["wait"] * 30, "t.py:9 in load", "t.py:20 in main"]
+    text = printed(Summary(stack_groups=[StackGroup(ranks=[0], stack=stack, location=stack[30])]))
+    assert "   wait\n   and 26 more frames\n   t.py:9 in load\n   t.py:20 in main" in text
 
 
 def test_figures_and_ranges():
