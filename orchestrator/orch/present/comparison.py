@@ -56,7 +56,8 @@ def render_comparison(
         was, now = (_stack_weights(side, role) for side in sides)
         title = "Python" if role == "rank" else "Loader workers"
         flames += _flames(title, was, now, *(sample_count(side, role) for side in sides))
-    was, now = map(_cell_weights, explanation.work)
+    kernels = short_names(cell.kernel for side in explanation.work for cell in side if cell.kernel)
+    was, now = (_cell_weights(side, kernels) for side in explanation.work)
     # Where the GPU's work changed, Python's samples show only where the host waits for it.
     leading = _leading(comparison)
     at = 0 if leading and leading.resource == "device" else len(flames)
@@ -197,11 +198,11 @@ def _amount(count: Count, value: float) -> str:
     return byte_size(value) if "bytes" in count.name else f"{value:,g}"
 
 
-def _cell_weights(cells: Mapping[Cell, float]) -> Weights:
+def _cell_weights(cells: Mapping[Cell, float], kernels: Mapping[str, str]) -> Weights:
     weights: Weights = Counter()
     for cell, ms in cells.items():
         names = filter(None, (phase_of(cell.part), *cell[1:]))
-        weights[tuple(Frame(name, "") for name in names)] += round(ms * 1e6)
+        weights[tuple(Frame(kernels.get(name, name), "") for name in names)] += round(ms * 1e6)
     return weights
 
 
