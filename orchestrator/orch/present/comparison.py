@@ -25,11 +25,11 @@ _MAX_POOLED = 32
 # Of a step.
 _LEAST_SHOWN = 0.002
 _STYLES = {"regression": "bold red", "improvement": "bold green"}
-_RELATIONS = {
-    "regression": "{candidate} is {pct:.1f}% slower than {base}.",
-    "improvement": "{candidate} is {pct:.1f}% faster than {base}.",
-    "same": "{candidate} is as fast as {base}.",
-    "inconclusive": "These runs do not show whether {candidate} is slower than {base}.",
+_HEADLINES = {
+    "regression": "Slower by {pct:.1f}%: {candidate}, against {base}.",
+    "improvement": "Faster by {pct:.1f}%: {candidate}, against {base}.",
+    "same": "The same: {candidate}, against {base}.",
+    "inconclusive": "Inconclusive: {candidate}, against {base}.",
 }
 
 
@@ -66,7 +66,7 @@ def render_comparison(
     return fill(
         "comparison.html",
         comparison=comparison,
-        headline=_RELATIONS[comparison.result].format(pct=abs(comparison.change_pct), **names),
+        headline=_HEADLINES[comparison.result].format(pct=abs(comparison.change_pct), **names),
         cause=_cause(comparison),
         vitals=list(_vitals(comparison, names)),
         remarks=list(_notes(comparison)),

@@ -211,7 +211,7 @@ def test_a_comparison_names_its_runs_and_cause_and_leads_with_the_largest(
     found = sdk.compare(recording("llm-eager"), recording("llm-empty-cache"), report=path)
     with offline_page(browser, path.as_uri(), **screen) as page:
         expect(page.locator("h1")).to_contain_text(
-            re.compile(r"llm-empty-cache is [\d.]+% slower than llm-eager\. .* cudaFree")
+            re.compile(r"Slower by [\d.]+%: llm-empty-cache, against llm-eager\. .* cudaFree")
         )
         changes = table_named(page, "What changed")
         shown = list(map(figure, column(changes, "ms", "tr:visible")))

@@ -195,7 +195,7 @@ def test_a_comparison_has_its_changes_and_a_flame_graph_of_each_side(browser, tm
     sdk.compare(base, candidate, report=tmp_path / "comparison.html")
 
     with offline_page(browser, (tmp_path / "comparison.html").as_uri()) as page:
-        expect(page.locator("h1")).to_contain_text("% slower than <script><b>")
+        expect(page.locator("h1")).to_contain_text("%: candidate, against <script><b>")
         assert "backward_kernel" in column(page.locator("table").first, "what")[0]
         expect(page.locator("#flames .legend")).to_contain_text("more than on the base")
         page.get_by_text("Operators: base").click()
