@@ -31,9 +31,8 @@ SCALE, LIMIT_S = 100, 1
 WAYS = "CLI", "SDK", "HTTP"
 WINDOW_S = 1
 # The least of these many runs counts, unless they have taken this long already.
-RUNS, ENOUGH_S = 3, 1.5
+RUNS, ENOUGH_S = 3, 1
 
-Times = dict[tuple[str, str], float]
 
 
 class Command(NamedTuple):
@@ -150,67 +149,61 @@ def cpu_s() -> float:
     return sum(os.times()[:4])
 
 
-def measure(folder: Path, scale: int, options: argparse.Namespace) -> Times:
-    given, times = Inputs(folder, scale), {}
-    # BROWSER makes `orch open` start a program that does nothing.
-    env = os.environ | {"ORCH_STORE": str(given.store), "BROWSER": "true"}
+class Site:
+    """The inputs of one scale, and a service on their store."""
 
-    def run(words: str, more_env: dict[str, str]) -> None:
-        command = [*ORCH, *words.split()]
-        done = subprocess.run(command, env=env | more_env, cwd=folder, capture_output=True)
-        if done.returncode:
-            sys.exit(f"orch {words} failed: {done.stderr.decode() or done.stdout.decode()}")
-
-    def time_each(commands: Iterator[Command]) -> None:
-        for one in commands:
-            name = one.name or one.words.split()[0]
-            if options.only and name.split()[0].rstrip(",") not in options.only:
-                continue
-            cli = partial(run, one.words, up.client_env if one.needs_service else {})
-            for way, call in zip(WAYS, (cli, one.sdk, one.http), strict=True):
-                if call and options.cpu and way != "HTTP":
-                    times[name, way] = least_s(call, cpu_s)
-                elif call:
-                    times[name, way] = least_s(call, time.monotonic) - one.window_s
-
-    flags = "--port", 0, "--ray-port", 0, "--store", given.store
-    with contextlib.ExitStack() as stack:
-        up = stack.enter_context(Up(folder / "up", *flags)).wait_until_ready()
-        http = httpx.Client(
-            base_url=f"{up.facts['address']}/v1",
-            headers={"Authorization": f"Bearer {up.token}"},
+    def __init__(self, folder: Path, scale: int, cleanup: contextlib.ExitStack) -> None:
+        self.given = Inputs(folder, scale)
+        flags = "--port", 0, "--ray-port", 0, "--store", self.given.store
+        self.up = cleanup.enter_context(Up(folder / "up", *flags)).wait_until_ready()
+        self.http = httpx.Client(
+            base_url=f"{self.up.facts['address']}/v1",
+            headers={"Authorization": f"Bearer {self.up.token}"},
             event_hooks={"response": [httpx.Response.raise_for_status]},
             timeout=120,
             trust_env=False,
         )
-        time_each(stored_commands(given, stack.enter_context(http), up.client()))
-        if scale == 1:
-            job = stack.enter_context(LightJob(ranks=1))
-            job.seen_by(up.client())
-            time_each(live_commands(job.name, given, http))
-    return times
+        cleanup.enter_context(self.http)
+
+    def times_s(self, command: Command, by_cpu: bool) -> list[float | None]:
+        """Return a time for each of `WAYS`, or None where it has no such command."""
+
+        def time_s(call: Callable[[], object] | None, by_cpu: bool) -> float | None:
+            if call is None:
+                return None
+            if by_cpu:
+                return least_s(call, cpu_s)
+            return least_s(call, time.monotonic) - command.window_s
+
+        cli = partial(self._run, command)
+        return [time_s(cli, by_cpu), time_s(command.sdk, by_cpu), time_s(command.http, False)]
+
+    def _run(self, command: Command) -> None:
+        # BROWSER makes `orch open` start a program that does nothing.
+        env = os.environ | {"ORCH_STORE": str(self.given.store), "BROWSER": "true"}
+        env |= self.up.client_env if command.needs_service else {}
+        words = [*ORCH, *command.words.split()]
+        done = subprocess.run(words, env=env, cwd=self.given.folder, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"orch {command.words} failed: {done.stderr or done.stdout}")
 
 
-def print_table(small: Times, large: Times) -> int:
-    """Return the exit status."""
+def commands(small: Site, large: Site) -> Iterator[tuple[Command, Command | None]]:
+    stored = (stored_commands(site.given, site.http, site.up.client()) for site in (small, large))
+    yield from zip(*stored, strict=True)
+    with LightJob(ranks=1) as job:
+        job.seen_by(small.up.client())
+        yield from ((one, None) for one in live_commands(job.name, small.given, small.http))
 
-    def cell(times: Times, key: tuple[str, str]) -> str:
-        return f"{times[key]:.2f}" if key in times else "-"
 
-    status = 0
-    print(f"{'Seconds':<26}" + "".join(f"{way:>9}{f'x{SCALE}':>7}" for way in WAYS))
-    for name in dict.fromkeys(name for name, _ in small):
-        keys = [(name, way) for way in WAYS]
-        cells = (f"{cell(small, key):>9}{cell(large, key):>7}" for key in keys)
-        # The CPU clock ticks every 10 ms.
-        is_missed = any(
-            small[k] > LIMIT_S or large.get(k, 0) > SCALE * max(small[k], 0.01)
-            for k in keys
-            if k in small
-        )
-        print(f"{name:<26}{''.join(cells)}{'  MISSED' * is_missed}".rstrip())
-        status |= is_missed
-    return status
+def print_row(name: str, small_s: list[float | None], large_s: list[float | None]) -> bool:
+    """Return whether a limit was missed."""
+    pairs = list(zip(small_s, large_s, strict=True))
+    # The CPU clock ticks every 10 ms.
+    is_missed = any(s > LIMIT_S or (big or 0) > SCALE * max(s, 0.01) for s, big in pairs if s)
+    cells = (f"{'-' if s is None else f'{s:.2f}':>8}" for pair in pairs for s in pair)
+    print(f"{name:<26}{''.join(cells)}{'  MISSED' * is_missed}", flush=True)
+    return is_missed
 
 
 def main() -> int:
@@ -223,9 +216,18 @@ def main() -> int:
     # pip compiles what it installs, but not an editable install.
     for package in PACKAGES:
         compileall.compile_dir(ROOT / package, quiet=1)
-    with tempfile.TemporaryDirectory(prefix="orch-bench-") as scratch:
-        os.environ["ORCH_STATE_DIR"] = f"{scratch}/state"
-        return print_table(*(measure(Path(scratch, str(n)), n, options) for n in (1, SCALE)))
+    is_missed = False
+    with contextlib.ExitStack() as cleanup:
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="orch-bench-")))
+        os.environ["ORCH_STATE_DIR"] = str(scratch / "state")
+        small, large = (Site(scratch / str(scale), scale, cleanup) for scale in (1, SCALE))
+        print(f"{'Seconds':<26}" + "".join(f"{way:>8}{f'x{SCALE}':>8}" for way in WAYS))
+        for one, twin in commands(small, large):
+            word = one.words.split()[0]
+            if word in (options.only or [word]):
+                large_s = large.times_s(twin, options.cpu) if twin else [None] * len(WAYS)
+                is_missed |= print_row(one.name or word, small.times_s(one, options.cpu), large_s)
+    return int(is_missed)
 
 
 if __name__ == "__main__":
