@@ -34,7 +34,6 @@ WINDOW_S = 1
 RUNS, ENOUGH_S = 3, 1
 
 
-
 class Command(NamedTuple):
     words: str
     """The command line, in the input's folder."""

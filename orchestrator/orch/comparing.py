@@ -5,28 +5,30 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from os import PathLike, fspath
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from orch.errors import InputError
 from orch.locations import is_session_id
 from orch.offline.pages import check_report_path, write_page
-from orch.present.comparison import render_comparison
-from orch.sdk.client import Client
-from orch.sdk.session import Session
 from orch.sources import Location, open_source
 from orch_analysis.compare import verdict
 from orch_analysis.compare.runs import ComparedRun, history_of, world_size_of
 from orch_analysis.schema.compare import Comparison
 from orch_analysis.verdict.stretch import require_stretch
 
-Reference = Session | Location
+# The SDK is imported only where a side needs it, since it takes longer than comparing small traces.
+if TYPE_CHECKING:
+    from orch.sdk.session import Session
+
+Reference: TypeAlias = "Session | Location"
 
 _MAX_RUNS = 50
 _STRETCH = re.compile(r"(.+)@([0-9]{1,12})?-([0-9]{1,12})?", re.DOTALL)
 
 
 def compare(
-    base: Reference | Iterable[Reference],
-    candidate: Reference | Iterable[Reference],
+    base: "Reference | Iterable[Reference]",
+    candidate: "Reference | Iterable[Reference]",
     *,
     max_regression_pct: float | None = None,
     report: Location | None = None,
@@ -58,6 +60,8 @@ def compare(
         ]
         comparison, explanation = verdict.compare(sides[0], sides[1], max_regression_pct)
     if report is not None:
+        from orch.present.comparison import render_comparison
+
         write_page(Path(report), render_comparison(comparison, explanation, sides[0], sides[1]))
     return comparison
 
@@ -65,13 +69,15 @@ def compare(
 def open_run(
     reference: Reference, cleanup: ExitStack, store: Location | None, address: str | None
 ) -> ComparedRun:
-    name = reference.id if isinstance(reference, Session) else fspath(reference)
+    name = fspath(reference) if isinstance(reference, str | PathLike) else reference.id
     stretch = isinstance(reference, str) and not Path(name).exists() and _STRETCH.fullmatch(name)
     if not stretch:
         source = cleanup.enter_context(open_source(reference, store=store, address=address))
         return ComparedRun(name, source.digests(), source.traces())
     whose, steps = stretch[1], range(int(stretch[2] or 0), int(stretch[3] or 10**12) + 1)
     if not (is_session_id(whose, takes_files=True) or "/" in whose):
+        from orch.sdk.client import Client
+
         client = cleanup.enter_context(Client(address, store=store))
         return ComparedRun(name, stretch=client._stretch(whose, steps))
     digests = cleanup.enter_context(open_source(whose, store=store, address=address)).digests()
@@ -80,8 +86,8 @@ def open_run(
     )
 
 
-def _listed(side: Reference | Iterable[Reference]) -> list[Reference]:
-    references = [side] if isinstance(side, Session | str | PathLike) else list(side)
+def _listed(side: "Reference | Iterable[Reference]") -> list[Reference]:
+    references = list(side) if isinstance(side, Iterable) and not isinstance(side, str) else [side]
     if not 1 <= len(references) <= _MAX_RUNS:
         raise InputError(f"A side takes from 1 to {_MAX_RUNS} runs.")
     if len(set(references)) < len(references):

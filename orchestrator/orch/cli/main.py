@@ -49,6 +49,17 @@ _COMMANDS = {
     "doctor": "service.doctor",
     "copy-agent": "service.copy_agent",
 }
+# These start no program of the user's, which would inherit `_QUICK_START`.
+_QUICK = {
+    *("analyze", "compare", "hang", "history", "incidents", "jobs", "memory", "merge"),
+    *("operators", "profile", "sessions", "show", "stacks", "timeline"),
+}
+_QUICK_START = {
+    # numpy would start a spinning thread for each core, and a process with threads cannot fork.
+    "OPENBLAS_NUM_THREADS": "1",
+    # pydantic would first read the metadata of every installed package.
+    "PYDANTIC_DISABLE_PLUGINS": "1",
+}
 # In `orch run`, the flags after the job's first word are the job's own.
 _CONTEXT_SETTINGS = {"run": {"allow_interspersed_args": False}}
 
@@ -89,8 +100,10 @@ def main() -> None:
     atexit.register(gc.freeze)
     # httpx goes without its own command line if this fails to import, and that loads three others.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]
+    if (first_word := next(iter(sys.argv[1:]), "")) in _QUICK:
+        os.environ.update(_QUICK_START)
     try:
-        build_app(next(iter(sys.argv[1:]), ""))(prog_name="orch")
+        build_app(first_word)(prog_name="orch")
     except InvalidFields as error:
         _fail(error.with_flags, 2)
     except OrchError as error:

@@ -8,7 +8,6 @@ from itertools import takewhile
 from orch.present import markdown
 from orch.present.figures import Flame, flame_of, sample_count
 from orch.present.names import short_names
-from orch.present.pages import fill
 from orch.present.tables import Column, Table, make_table
 from orch.present.terminal import Terminal, print_notes
 from orch.present.verdict import Vital
@@ -50,6 +49,8 @@ def comparison_markdown(comparison: Comparison) -> str:
 def render_comparison(
     comparison: Comparison, explanation: Explanation, base: Side, candidate: Side
 ) -> bytes:
+    from orch.present.pages import fill
+
     flames: list[Flame] = []
     for role in ROLES:
         sides = list(map(_stack_digests, (base, candidate), explanation.ranks))

@@ -5,12 +5,12 @@ import weakref
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 import msgspec
 
 from orch.daemon import addresses
-from orch.daemon.embedded import Embedded
 from orch.errors import InputError, require_linux
 from orch.sdk.http import RESTART_TIMEOUT_S, Http
 from orch.sessions.stored import LocalSessions
@@ -18,6 +18,9 @@ from orch.settings import Settings
 from orch_storage.archive import Archive, checked_file
 from orch_storage.manifest import Artifact, Manifest, parse_manifest
 from orch_storage.store import Store, absolute_url
+
+if TYPE_CHECKING:
+    from orch.daemon.embedded import Embedded
 
 LOCAL_JOBS = "Looking at this machine's jobs"
 _MERGE_TIMEOUT_S = 900
@@ -51,6 +54,8 @@ class Connection:
                 self.close()
             if self._http is None:
                 require_linux(LOCAL_JOBS)
+                from orch.daemon.embedded import Embedded
+
                 self._embedded = embedded = Embedded(self.archive.store.url)
                 self._http = Http(embedded.address.url, embedded.address.token, embedded.why_ended)
                 self._end_embedded = weakref.finalize(self, embedded.close)

@@ -40,6 +40,15 @@ def test_a_gate_that_cannot_tell_exits_with_5(tmp_path):
     assert orch.compare(base, candidate, max_regression_pct=5).gate == "undecided"
 
 
+def test_comparing_files_loads_neither_the_client_nor_the_report(tmp_path):
+    sides = (SyntheticJob(seed=seed).write(tmp_path / str(seed)) for seed in range(2))
+
+    done = run_orch("compare", *sides, env={"PYTHONPROFILEIMPORTTIME": "1"})
+
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "numpy" in loaded and not loaded & {"httpx", "jinja2", "pydantic_settings", "fsspec"}
+
+
 def test_the_example_takes_more_runs_until_it_can_tell(tmp_path, monkeypatch, capsys):
     main = runpy.run_path(str(Path(__file__).parents[3] / "examples/ci/gate.py"))["main"]
     runs = []

@@ -1,7 +1,6 @@
 """Commands that analyse a session or files, and print or export the result."""
 
 import gc
-import os
 import re
 from importlib import import_module
 from pathlib import Path
@@ -63,8 +62,6 @@ def analyze(
     as_json: JsonFlag = False,
 ) -> None:
     """Summarise traces from anywhere, a downloaded session, or py-spy and cProfile files."""
-    # numpy would start a spinning thread for each core, and a process with threads cannot fork.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Imports make no garbage, so the collector need not walk their objects, now or at exit.
     gc.disable()
     import_module("orch.offline.analysis")

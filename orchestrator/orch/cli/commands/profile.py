@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -126,8 +125,6 @@ def _compared(base: "ComparedRun", session: "Session", cleanup: ExitStack) -> "C
 
 def with_flags() -> Callable[..., None]:
     """Return `command` with the spec's flags. It loads pydantic, which `orch --help` must not."""
-    # pydantic would first read the metadata of every installed package.
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     *own, _ = (
         p.replace(kind=p.KEYWORD_ONLY) for p in inspect.signature(command).parameters.values()
     )
