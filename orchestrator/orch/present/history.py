@@ -35,7 +35,7 @@ def print_history(history: JobHistory, console: Console) -> None:
         f"{run.run}: {counted(run.steps, 'step')}, until {run.ended:%Y-%m-%d %H:%M:%S} UTC"
         for run in history.earlier_runs
     ]
-    print_notes(terminal, "Earlier runs, for --run", runs)
+    print_notes(terminal, "Other runs, for --run", runs)
     print_notes(terminal, "Warnings", history.warnings, "yellow")
 
 

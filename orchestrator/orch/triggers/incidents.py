@@ -211,7 +211,7 @@ class Incidents:
         manifest = new_manifest(
             "hang" if evidence.files else "analysis", incident.scope, incident.job
         )
-        manifest.incident = incident.id
+        manifest.incident, manifest.run = incident.id, layout.run_of(incident.run)
         self._reports[incident.id] = manifest, evidence
         incident.session, incident.findings = manifest.id, evidence.summary.findings
 
