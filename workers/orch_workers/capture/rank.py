@@ -181,12 +181,14 @@ class RankCapture:
         agent, process = self._target.record.agent, self._target.process
         if process.agent_mismatch:
             return skipped(process.agent_mismatch)
-        if process.part and not self.is_armed and not (process.part.leads and process.part.trains):
-            return skipped("its role is only sampled" if not process.part.leads else NO_STEPS)
+        if process.part and not process.part.leads:
+            return skipped("its role is only sampled")
         if not process.has_agent:
             return failed("the agent was not injected") if self._spec.inject else skipped(NO_AGENT)
         if kind.needs_torch and agent and agent.torch_version is None:
             return skipped("the job does not use torch")
+        if process.part and process.part.serves and not (self.is_armed or self.problem):
+            return skipped("it had no work that could be traced")
         if self.progress and kind.name in self.progress.failures:
             return failed(self.progress.failures[kind.name])
         if not self._has_output(kind):
