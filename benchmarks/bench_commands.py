@@ -1,5 +1,5 @@
 """Times each command through the CLI, the SDK and the HTTP API, on a small input and on one that is
-a hundred times as large. Exits 1 if a small one takes over 1 s, or a time grows faster than that.
+a hundred times as large. Exits 1 if a small one takes over 1 s, or a large one 150 times as long.
 
 The CLI and the SDK run with no service, unless the command needs one. The SDK's imports are done.
 A running job has one rank and no large twin, since a hundred ranks would only time the machine.
@@ -28,6 +28,8 @@ from tests.support.processes import ORCH
 from tests.support.service import LightJob, Up
 
 SCALE, LIMIT_S = 100, 1
+# Work that is in proportion to its input would pass exactly SCALE half of the time, by noise.
+GROWTH = 1.5 * SCALE
 WAYS = "CLI", "SDK", "HTTP"
 WINDOW_S = 1
 # The least of these many runs counts, unless they have taken this long already.
@@ -145,7 +147,7 @@ def least_s(call: Callable[[], object], clock: Callable[[], float]) -> float:
 
 
 def cpu_s() -> float:
-    return sum(os.times()[:4])
+    return time.process_time() + sum(os.times()[2:4])
 
 
 class Site:
@@ -198,8 +200,7 @@ def commands(small: Site, large: Site) -> Iterator[tuple[Command, Command | None
 def print_row(name: str, small_s: list[float | None], large_s: list[float | None]) -> bool:
     """Return whether a limit was missed."""
     pairs = list(zip(small_s, large_s, strict=True))
-    # The CPU clock ticks every 10 ms.
-    is_missed = any(s > LIMIT_S or (big or 0) > SCALE * max(s, 0.01) for s, big in pairs if s)
+    is_missed = any(s > LIMIT_S or (big or 0) > GROWTH * s for s, big in pairs if s)
     cells = (f"{'-' if s is None else f'{s:.2f}':>8}" for pair in pairs for s in pair)
     print(f"{name:<26}{''.join(cells)}{'  MISSED' * is_missed}", flush=True)
     return is_missed

@@ -13,6 +13,7 @@ from os import PathLike, fspath
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, BinaryIO
 
+from orch.collector import collector_paused
 from orch.errors import InputError
 from orch.locations import (
     InputFile,
@@ -281,6 +282,7 @@ def load_stacks(
         return stacks_in(source, chosen, all_threads=all_threads)
 
 
+@collector_paused()
 def hang_in(source: OpenedSource) -> Summary:
     from orch_analysis.hang.files import diagnose_files
 
