@@ -3,6 +3,7 @@
 import pstats
 import secrets
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -15,7 +16,7 @@ from orch_workers.discovery import find_ranks
 from orch_workers.host.own import OWN_PROCESS_VARIABLE
 from tests.support.captures import per_step, trace_events
 from tests.support.live import LiveJob
-from tests.support.processes import free_port
+from tests.support.processes import free_port, wait_for
 
 STEPS = 4
 
@@ -142,6 +143,8 @@ def test_ray_train(tmp_path, client):
 @pytest.mark.parametrize("agent", [True, False])
 def test_wrappers_and_workers_are_never_ranks(tmp_path, agent):
     with self_launching(tmp_path, script="crowded.py", agent=agent) as job:
+        # A process with no model can have a part only once it has lived for some seconds.
+        wait_for(lambda: time.time() - psutil.Process(job.pid).create_time() > 7)
         # Nothing outside these ranks shows their numbers.
         expected = declared(job) if agent else dict.fromkeys(declared(job))
         assert found(job) == expected

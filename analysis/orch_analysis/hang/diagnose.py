@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from orch_analysis.hang.explain import Explainer, unseen_reason
 from orch_analysis.hang.hardware import with_hardware
 from orch_analysis.hang.ranks import RankState, rank_states
@@ -32,7 +34,7 @@ class Diagnosis(NamedTuple):
 def diagnose(check: HangCheck) -> Diagnosis:
     """Return the diagnosis. A single round of snapshots is taken to be dumps of a job that hung."""
     live = len(check.looks) > 1
-    states = rank_states(check)
+    states = _since_all_stopped(check)
     waits = find_waits(states, live=live)
     roles = Roles(states)
     blame = roles.blame(find_culprits(states, waits))
@@ -81,6 +83,18 @@ def overrule(summary: Summary, check: HangCheck) -> None:
     summary.accounting, summary.checked = [], None
 
 
+def _since_all_stopped(check: HangCheck) -> dict[int, RankState]:
+    """Return the ranks' states, without the first look if the stall began while it was taken.
+
+    A rank that was seen just before the stall would pass for one that goes on without the rest.
+    """
+    states = rank_states(check)
+    is_mixed = any(s.stuck for s in states.values()) and any(s.advanced for s in states.values())
+    if is_mixed and len(check.looks) > 2:
+        return rank_states(replace(check, looks=check.looks[1:]))
+    return states
+
+
 def _why_no_finding(
     blame: Blame | None, states: dict[int, RankState], check: HangCheck
 ) -> tuple[str | None, bool]:
@@ -106,6 +120,14 @@ def _why_no_finding(
         ), not stuck or watched_s >= patience_s
     culprits = [states[rank] for rank in blame.ranks]
     stalled_s = max((state.stalled_s for state in stuck), default=0)
+    has_just_arrived = len(check.looks) == 2 and any(
+        s.advanced and s.communicates for s in culprits
+    )
+    if has_just_arrived:
+        return (
+            "Too soon to call it a hang: the job has only just come to a stop. Look again.",
+            False,
+        )
     if stalled_s >= patience_s or all(state.stopped or state.dead for state in culprits):
         return None, True
     return (

@@ -57,6 +57,10 @@ class RankState:
         return self._threads[-1].stack if self._threads else ()
 
     @property
+    def communicates(self) -> bool:
+        return bool(self.pending or communication_call(self.stack))
+
+    @property
     def stopped(self) -> bool:
         return len(self.snapshots) > 1 and all(
             snapshot.state == "stopped" for snapshot in self.snapshots[-2:]
@@ -82,7 +86,7 @@ class RankState:
         Some native calls that wait for the GPU, and so for a collective, never release it.
         """
         held = [thread.holds_gil for thread in self._threads[-2:]]
-        is_waiting = self.is_with_most or bool(self.pending or communication_call(self.stack))
+        is_waiting = self.is_with_most or self.communicates
         return held == [True, True] and (self.silent or self._same_stack) and not is_waiting
 
     @cached_property
@@ -141,7 +145,7 @@ class RankState:
     def waiting(self) -> Waiting:
         if self.stopped or self.holds_gil or not self.stuck:
             return Waiting.NO
-        if self.pending or communication_call(self.stack):
+        if self.communicates:
             return Waiting.YES
         if not self.stack or origin(self.stack[-1].file).kind == "python":
             return Waiting.NO

@@ -35,8 +35,8 @@ def job(running):
 
 def dumped_by_a_snapshot(job, waiting):
     """Hold one step for 1.5 s, take the snapshot of `orch hang`, and return what was dumped."""
-    (job.out / "hold").touch()
     job.execute(f"""
+        (trainer.out / "hold").touch()
         def each_step():
             while (trainer.out / "hold").exists():
                 {waiting}

@@ -5,6 +5,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
+import msgspec
 import pytest
 
 from orch import analyze, locations
@@ -32,7 +33,8 @@ def test_a_signed_link_is_read_and_its_signature_is_not_repeated(tmp_path):
         summary = analyze(f"http://127.0.0.1:{server.server_port}/t.json.gz?signature=secret")
         server.shutdown()
     assert summary.ranks[0].gpu.span_us == 1800
-    assert "t.json.gz" in str(summary) and "secret" not in str(summary)
+    stored = msgspec.json.encode(summary)
+    assert b"t.json.gz" in stored and b"secret" not in stored
 
 
 def test_a_server_that_never_answers_is_given_up_on(monkeypatch):

@@ -73,6 +73,17 @@ class Process:
                 self.agent_mismatch = str(error)
 
     @cached_property
+    def ancestors(self) -> list[int]:
+        """Return the ids of the processes above it, its parent first."""
+        found, pid = [], self.parent
+        # Under hidepid, the walk ends at another user's process. psutil would give none at all.
+        with contextlib.suppress(OSError):
+            while pid:
+                found.append(pid)
+                pid = proc.read_stat(pid).parent
+        return found
+
+    @cached_property
     def script(self) -> str | None:
         """Return the script or module that the interpreter was given."""
         if not self.command or "python" not in Path(self.command[0]).name.lower():

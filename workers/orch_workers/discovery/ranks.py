@@ -161,13 +161,7 @@ def _without_relatives(candidates: dict[int, Process]) -> list[Process]:
 
 
 def _ancestors(process: Process, candidates: dict[int, Process]) -> list[Process]:
-    found, pid = [], process.parent
-    # Under hidepid, the walk ends at another user's process. psutil would then give none at all.
-    with contextlib.suppress(OSError):
-        while pid:
-            found += [candidates[pid]] if pid in candidates else []
-            pid = proc.read_stat(pid).parent
-    return found
+    return [candidates[pid] for pid in process.ancestors if pid in candidates]
 
 
 def _not_a_rank(ancestor: Process, child: Process) -> Process | None:

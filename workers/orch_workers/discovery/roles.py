@@ -102,7 +102,7 @@ def _has_a_part(process: Process, family: list[Process]) -> bool:
         return False
     if process.server or process.ray_job:
         return True
-    if any(one.parent == process.pid for one in family) and not process.is_training:
+    if any(process.pid in one.ancestors for one in family) and not process.is_training:
         return False
     if "ORCH_ROLE" in process.environment and process.script != "multiprocessing.resource_tracker":
         parent = next((one for one in family if one.pid == process.parent), None)
@@ -116,6 +116,6 @@ def _has_a_part(process: Process, family: list[Process]) -> bool:
     if process.agent:
         return bool(process.agent.task or (process.script and process.does == "infers"))
     # With no torch it has no agent. A rank's own children are then its pools and the like.
-    is_sibling = not any(one.pid == process.parent and one.is_training for one in family)
+    is_sibling = not any(one.pid in process.ancestors and one.is_training for one in family)
     is_spawned = any("multiprocessing.spawn" in word for word in process.command)
     return is_sibling and (is_spawned or process.runs_own_script)

@@ -82,6 +82,19 @@ def test_from_stacks_alone(ranks, culprits):
     assert [finding.ranks for finding in summary.findings] == [culprits] * bool(culprits)
 
 
+def test_a_rank_that_was_first_seen_just_before_the_stall_is_not_blamed():
+    ranks = [recorded(RECEIVING, 0), recorded(REDUCING, 1), recorded(REDUCING, 1)]
+    looks = [[look(n, second) for n, look in enumerate(ranks)] for second in (1000, 1020, 1040)]
+    looks[0][2] = rank(READING, agent="answers", step=3)(2, 1000)
+    for look in looks:
+        look[1].recorder = look[2].recorder = None
+
+    early, later = (diagnose(HangCheck(world_size=3, looks=looks[:count])) for count in (2, 3))
+
+    assert (early.summary.findings, early.settled) == ([], False)
+    assert [finding.ranks for finding in later.summary.findings] == [[0]]
+
+
 def test_a_chain_through_a_receive_that_the_recorder_omits():
     ranks = [recorded(REDUCING, 1), recorded(RECEIVING, 0), recorded(READING, 0)]
     (finding,) = watch(ranks).summary.findings
