@@ -37,6 +37,8 @@ _PHASES = {
 # A stack's state, by the share of the looks at it. Some looks fall on the stacks beside it, and a
 # thread that works also takes locks.
 _STATES = (("asleep", 0.3), ("reading", 0.6), ("locked", 0.9), ("running", 0.3))
+# Reads gather on a stack that is seen in one this many times as often as the whole process.
+_GATHERED = 2
 _OF_THE_MODEL = ("prefill", "decode")
 
 
@@ -107,7 +109,7 @@ def _places(
     if gpu_waits is not None:
         on_gpu = seen_at(t for a, b in zip(*gpu_waits, strict=True) for t in range(a, b, TICK_NS))
         traced = seen_at(range(record.start_ns, record.end_ns, TICK_NS))
-    code = UserCode(stacks)
+    code, reader = UserCode(stacks), _reader(looks["reading"], all_looks)
     callers = {function_of(code.deepest(s)) for s in stacks if activity_of(s) in _MODEL}
     places = []
     for number, stack in enumerate(stacks):
@@ -116,7 +118,7 @@ def _places(
         )
         frame, phase, activity = _frame(code, stack), _phase(stack), activity_of(stack)
         is_own_line = origin(stack[-1].file).kind == "project"
-        is_blocked = state == "reading" or (state == "locked" and is_own_line)
+        is_blocked = state == "reading" or (is_own_line and (state == "locked" or number == reader))
         if wait := awaited(stack, is_reading=is_blocked):
             places.append(Place(phase if phase == "weight sync" else "waiting", frame, True, wait))
         elif on_gpu[number] > traced[number] / 2:
@@ -131,6 +133,17 @@ def _places(
             hint = "model" if is_model else "asleep" if state == "asleep" else hint_of(stack)
             places.append(Place(phase or activity, frame, hint=hint))
     return places
+
+
+def _reader(reading: Counter[int], all_looks: Counter[int]) -> int | None:
+    """Return the stack on which a process's blocking reads gather.
+
+    A read that lasts only a sample or two gets under half of its looks, and its neighbours the rest.
+    """
+    usual = reading.total() / max(all_looks.total(), 1)
+    excess = {number: reading[number] - _GATHERED * usual * all_looks[number] for number in reading}
+    best = max(excess, key=excess.__getitem__, default=None)
+    return best if best is not None and excess[best] > 1 else None
 
 
 def _frame(code: UserCode, stack: Stack) -> Frame | None:

@@ -14,6 +14,7 @@ from orch_analysis.spans import Mask
 # The share of a wait that handing its result over can take.
 _HANDING_OVER = 0.15
 _LEAST_TICKS = 5
+_RESTS_SEEN = 0.25
 
 
 class Holdup(NamedTuple):
@@ -118,7 +119,9 @@ class Holdups:
 
 
 def are_sure(holdups: list[Holdup]) -> bool:
-    return sum(one.ticks * (1 if one.is_sure else -1) for one in holdups) > 0
+    """Return whether the role rests when the waits end. Samples miss many a short rest."""
+    sure = sum(one.ticks for one in holdups if one.is_sure)
+    return sure > _RESTS_SEEN * sum(one.ticks for one in holdups)
 
 
 def _waits(trainers: list[Member]) -> tuple[Mask, Mask]:
