@@ -138,7 +138,7 @@ def _places(
 def _reader(reading: Counter[int], all_looks: Counter[int]) -> int | None:
     """Return the stack on which a process's blocking reads gather.
 
-    A read that lasts only a sample or two gets under half of its looks, and its neighbours the rest.
+    A read that lasts only a sample or two gets half of its looks, and its neighbours the rest.
     """
     usual = reading.total() / max(all_looks.total(), 1)
     excess = {number: reading[number] - _GATHERED * usual * all_looks[number] for number in reading}

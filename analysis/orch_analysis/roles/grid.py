@@ -50,9 +50,9 @@ class Grid:
         self, digests: Sequence[tuple[RankDigest, Turns]], start_ns: int, end_ns: int
     ) -> None:
         self.ticks = (end_ns - start_ns) // TICK_NS
-        self.blur = max(
-            round(_BLURRED_SAMPLES * 1000 / turns.rate_hz / TICK_MS) for _, turns in digests
-        )
+        self.period = max(1000 / turns.rate_hz / TICK_MS for _, turns in digests)
+        """The ticks from one sample to the next."""
+        self.blur = round(_BLURRED_SAMPLES * self.period)
         """By how many ticks two processes' samples can disagree on one moment."""
         self.members = [_member(*one, start_ns, self.ticks) for one in digests]
         self.roles: dict[str, list[Member]] = defaultdict(list)

@@ -41,14 +41,16 @@ class Holdups:
         self._others = [(one, runs(one.works)) for one in grid.members if not one.part.leads]
         self.works = {one.rank: one.works for one in grid.members}
         direct, waiting = _waits(grid.leaders)
-        waits = [wait for wait in runs(waiting) if wait[1] - wait[0] > 1]
+        ends = grid.leaders[0].step_ends
+        # Samples can miss the short work between two waits, but its step is on record.
+        waiting[ends[ends > 0] - 1] = False
+        waits = [wait for wait in runs(waiting) if wait[1] - wait[0] > grid.period]
         self.by_wait = [
             found for a, b in waits if (found := list(self._follow(a, b, bool(direct[a:b].any()))))
         ]
         self.held = np.zeros(grid.ticks, bool)
         for holdup in (one for wait in self.by_wait for one in wait):
             self.held[holdup.start : holdup.end] = True
-        ends = grid.leaders[0].step_ends
         self.updates = max(len(ends) - 1, 0)
         waited = np.diff(np.concatenate([[0], self.held.cumsum()])[ends])
         # A step is a batch: the updates from one wait to the next. A weight sync is far shorter.
@@ -91,7 +93,7 @@ class Holdups:
                 (a, member)
                 for member, spells in self._others
                 for a, b in spells
-                if abs(b - until) <= slack and a < until - 1
+                if abs(b - until) <= slack and until - a > max(b - until, self._grid.period)
             ]
             if not ended:
                 break
@@ -99,9 +101,9 @@ class Holdups:
             yield Holdup(member, max(since, start), until, True)
             until = since
         # Trainers also wait for each other in collectives, which a busy bystander does not explain.
-        if until == end and is_direct:
-            busy = [m for m, _ in self._others if _is_producer(m, self.works[m.rank][start:end])]
-            yield from (Holdup(member, start, end, False) for member in busy[:1])
+        if is_direct and until - start > end - until:
+            busy = [m for m, _ in self._others if _is_producer(m, self.works[m.rank][start:until])]
+            yield from (Holdup(member, start, until, False) for member in busy[:1])
 
     def described(self) -> str:
         """Return a sentence on where the trainers wait, and one on what a step is."""

@@ -8,10 +8,12 @@ from orch_analysis.reduce.digest import TICK_NS, RankDigest, Turns
 from orch_analysis.schema.roles import Part
 from orch_analysis.schema.stacks import Frame, Place
 
+# "U" is an update that no sample saw.
 PLACES = {
     ".": Place("waiting", Frame("receive", "job.py", 1), True, "work"),
     ":": Place("waiting", Frame("gather", "job.py", 2), True, "peers"),
     "u": Place("backward", Frame("update", "job.py", 3), hint="model"),
+    "U": Place("waiting", Frame("receive", "job.py", 1), True, "work"),
     "g": Place("forward", Frame("generate", "job.py", 4), hint="model"),
     "s": Place("python", Frame("score", "job.py", 5)),
 }
@@ -25,7 +27,7 @@ def summary_of(**roles):
             digest = RankDigest(
                 rank=len(digests), part=Part(role=role, trains=trains, leads=trains)
             )
-            ends = [at + 1 for at, letter in enumerate(text) if letter == "u"]
+            ends = [at + 1 for at, letter in enumerate(text) if letter in "uU"]
             digest.turns = Turns(
                 start_ns=0,
                 places=list(PLACES.values()),
@@ -61,6 +63,12 @@ def test_a_role_is_priced_although_the_samples_missed_most_of_its_rests():
     summary = summary_of(trainer=["........uu" * 3], rollout=["gggggggg.." + "g" * 20])
 
     assert told(summary) == [("rollout", [1], "erate", 800, 200)]
+
+
+def test_an_update_that_the_samples_missed_still_parts_two_batches():
+    summary = summary_of(trainer=[".........u.........U"], rollout=["ggggggggg." * 2])
+
+    assert (summary.step_ms, summary.findings[0].cost_ms) == pytest.approx((1000, 900), rel=0.06)
 
 
 def test_a_producer_that_never_waits_is_named_without_a_price():
