@@ -41,7 +41,8 @@ def test_a_wait_is_followed_to_the_role_that_ends_it(
 ):
     with rl_job(tmp_path, link, shape, start) as job:
         (found,) = listed(client, job.name)
-        session = client.profile(job.name)
+        # As on a node with cores to spare. Here the default would miss rests of 60 ms.
+        session = client.profile(job.name, rate_hz=100)
         history = client.history(job.name)
         (tmp_path / "hang").touch()
         hang = wait_for(lambda: client.hang(job.name, patience_s=2).summary.findings, "the hang")

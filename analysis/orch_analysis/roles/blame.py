@@ -19,7 +19,7 @@ _ADVICE = {
     "tail": "Cap or split the longest samples, or ask for more than a batch needs and go on "
     "without the last.",
 }
-_NEVER_WAITS = "The role never waits, so it is taken to be what the trainers wait for."
+_NEVER_WAITS = "The role was not seen to rest, so it is taken to be what the trainers wait for."
 
 
 class RoleBlame:

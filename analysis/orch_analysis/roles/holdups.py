@@ -45,12 +45,14 @@ class Holdups:
         # Samples can miss the short work between two waits, but its step is on record.
         waiting[ends[ends > 0] - 1] = False
         waits = [wait for wait in runs(waiting) if wait[1] - wait[0] > grid.period]
-        self.by_wait = [
-            found for a, b in waits if (found := list(self._follow(a, b, bool(direct[a:b].any()))))
-        ]
-        self.held = np.zeros(grid.ticks, bool)
-        for holdup in (one for wait in self.by_wait for one in wait):
-            self.held[holdup.start : holdup.end] = True
+        self.by_wait, self.held = self._follow_all(waits, direct)
+        # A collective that was seen to wait for another role does so when samples miss its end too.
+        lines = self.waiting_lines()
+        for one in grid.leaders:
+            direct |= one.where(
+                p.frame is not None and p.frame.location in lines for p in one.places
+            )
+        self.by_wait, self.held = self._follow_all(waits, direct)
         self.updates = max(len(ends) - 1, 0)
         waited = np.diff(np.concatenate([[0], self.held.cumsum()])[ends])
         # A step is a batch: the updates from one wait to the next. A weight sync is far shorter.
@@ -83,6 +85,16 @@ class Holdups:
                 found[role].append(longest._replace(start=start))
         least = limits.LARGE * self._grid.ticks
         return {role: own for role, own in found.items() if sum(o.ticks for o in own) >= least}
+
+    def _follow_all(
+        self, waits: list[tuple[int, int]], direct: Mask
+    ) -> tuple[list[list[Holdup]], Mask]:
+        """Return the holdups of each wait that has any, and the ticks that they cover."""
+        found = [list(self._follow(a, b, bool(direct[a:b].any()))) for a, b in waits]
+        held = np.zeros(self._grid.ticks, bool)
+        for holdup in (one for wait in found for one in wait):
+            held[holdup.span] = True
+        return list(filter(None, found)), held
 
     def _follow(self, start: int, end: int, is_direct: bool) -> Iterator[Holdup]:
         """Walk back from a wait's end, through whoever finished just as the next one began."""

@@ -59,8 +59,9 @@ def test_a_chain_of_roles_is_followed_to_each_of_its_links():
     assert [role.busy_pct for role in summary.roles] == [20, 30, 30]
 
 
-def test_a_role_is_priced_although_the_samples_missed_most_of_its_rests():
-    summary = summary_of(trainer=["........uu" * 3], rollout=["gggggggg.." + "g" * 20])
+@pytest.mark.parametrize("wait", ".:")
+def test_a_role_is_priced_although_the_samples_missed_most_of_its_rests(wait):
+    summary = summary_of(trainer=[(wait * 8 + "uu") * 3], rollout=["gggggggg.." + "g" * 20])
 
     assert told(summary) == [("rollout", [1], "erate", 800, 200)]
 
