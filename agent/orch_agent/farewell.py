@@ -13,8 +13,8 @@ from orch_agent.link.protocol import RECORDED_VARIABLE, STEP_FILE
 from orch_agent.native import posix, thread, time
 
 # The longest that the rank's exit is delayed. A follower needs some milliseconds, and more for what
-# it copies after an error.
-_MAX_DELAY_S, _MAX_DELAY_AFTER_ERROR_S = 0.25, 1
+# it copies after an error, which is lost if a busy node holds it up for longer.
+_MAX_DELAY_S, _MAX_DELAY_AFTER_ERROR_S = 0.25, 3
 # `orch run` finds a new rank within this time.
 _FOUND_WITHIN_S = 2
 

@@ -14,6 +14,7 @@ from tests.support.live import JOBS, EventfulJob
 from tests.support.processes import free_port, orch, orch_json
 
 
+@pytest.mark.slow
 def test_a_change_in_one_run_by_sessions_and_by_stretches_of_its_history(tmp_path, client):
     with EventfulJob(tmp_path, env={"NCCL_ALGO": "Ring", "HF_TOKEN": "hf_secret"}) as job:
         job.wait_for_steps(150)

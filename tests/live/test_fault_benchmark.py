@@ -31,6 +31,7 @@ def result_of(runner, tmp_path):
     return profile
 
 
+@pytest.mark.slow
 def test_two_faults_give_two_findings_with_their_lines(result_of):
     result = result_of(
         "ddp",

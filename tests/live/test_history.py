@@ -52,6 +52,7 @@ def test_a_stall_of_12_s_that_has_ended(tmp_path, client):
     assert "stalled for 12." in found.title
 
 
+@pytest.mark.slow
 def test_a_step_time_that_doubled_on_all_ranks(tmp_path, client):
     with EventfulJob(tmp_path) as job:
         job.wait_for_steps(200)
@@ -69,6 +70,7 @@ def test_a_step_time_that_doubled_on_all_ranks(tmp_path, client):
     assert listed["lost_pct"] > 10
 
 
+@pytest.mark.slow
 def test_a_leak_of_2_mb_a_step_and_its_operator(tmp_path, client):
     with EventfulJob(tmp_path) as job:
         job.wait_for_steps(60)

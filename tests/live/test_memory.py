@@ -25,6 +25,7 @@ def run_out_on_rank_1(job):
 
 
 def cause_of(findings):
+    assert len(findings) > 1, (findings[0].title, findings[0].evidence)
     crash, cause = findings[:2]
     assert (crash.cause, crash.ranks, "piled up" in crash.evidence[0]) == ("crash", [1], True)
     return cause.cause, cause.ranks, cause.location.rpartition(" ")[2]
@@ -44,6 +45,7 @@ def test_one_rank_of_three_runs_out_with_no_service(tmp_path):
     assert pickle.loads(Path(*memory.snapshots).read_bytes())["segments"]
 
 
+@pytest.mark.slow
 def test_the_same_with_a_service_is_stored_and_announced_once(tmp_path):
     with watching(tmp_path, store=tmp_path / "s") as service:
         with service.watch(on_gpu(tmp_path, 3)) as job:

@@ -18,6 +18,7 @@ def facts(finding):
     return finding.cause, finding.ranks, (finding.location or "").rpartition(" ")[2]
 
 
+@pytest.mark.slow
 def test_a_gans_penalty_is_the_same_in_the_profile_and_in_the_history(tmp_path, client):
     with job_with(tmp_path, "lazy_penalty", 2) as job:
         job.wait_for_steps(40)
@@ -30,6 +31,7 @@ def test_a_gans_penalty_is_the_same_in_the_profile_and_in_the_history(tmp_path, 
     assert [f for f in summary.findings[1:] if f.location and "regularise" in f.location] == []
 
 
+@pytest.mark.slow
 def test_gradients_that_are_reduced_after_each_micro_batch(tmp_path, client):
     with job_with(tmp_path, "reduces_each_micro_batch", 2) as job:
         findings = client.profile(job.name).summary.findings
@@ -39,6 +41,7 @@ def test_gradients_that_are_reduced_after_each_micro_batch(tmp_path, client):
     assert "4 all-reduces, 3 are" in found.evidence[0]
 
 
+@pytest.mark.slow
 def test_anomaly_mode_that_was_left_on(tmp_path, client):
     with job_with(tmp_path, "anomaly_mode", 1) as job:
         job.wait_for_steps(30)
@@ -50,6 +53,7 @@ def test_anomaly_mode_that_was_left_on(tmp_path, client):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it takes a core to leave idle")
+@pytest.mark.slow
 def test_workers_that_are_pinned_to_one_core(tmp_path, client):
     with job_with(tmp_path, "one_core", 1) as job:
         findings = client.profile(job.name).summary.findings
@@ -85,6 +89,7 @@ def test_importing_the_compiler_is_no_compilation(tmp_path):
     assert "compilation" not in [finding["cause"] for finding in summary["findings"]]
 
 
+@pytest.mark.slow
 def test_stalls_among_steps_of_50_us(tmp_path, client):
     with job_with(tmp_path, "quick_steps", None) as job:
         history = client.history(job.name)

@@ -108,6 +108,7 @@ def test_a_job_that_replays_a_graph_lives_through_captures(tmp_path, setting, mo
     assert all(summary["ranks"][0]["gpu"] for summary in summaries)
 
 
+@pytest.mark.slow
 def test_a_step_of_a_large_model_is_traced_whole(tmp_path):
     with on_gpu(tmp_path, "--recording", "llm-large", "--kernels", 11_300) as job:
         summary = outcome(job)

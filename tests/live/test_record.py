@@ -69,6 +69,7 @@ def test_ends_with_no_exception(tmp_path, way, title):
     assert meet_fate(tmp_path, way, 1, 9).history.findings[0].title == title
 
 
+@pytest.mark.slow
 def test_start_up_and_goodput_over_two_launches(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--max-restarts=1"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]

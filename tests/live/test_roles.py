@@ -31,7 +31,7 @@ def listed(client, name):
     ("link", "shape", "start", "ranks", "words"),
     [
         ("socket", "one", "fork", [3], "rank 3 is slow"),
-        ("group", "all", "fork", [2, 3, 4], "equally slow"),
+        pytest.param("group", "all", "fork", [2, 3, 4], "equally slow", marks=slow),
         pytest.param("queue", "turns", "spawn", [2, 3, 4], "long tail", marks=slow),
         pytest.param("pipe", "one", "spawn", [3], "rank 3 is slow", marks=slow),
     ],
@@ -102,6 +102,7 @@ def test_a_server_is_judged_by_its_busy_time(tmp_path, client, options):
     assert facts(hang[0]) == ("hang", None, [0], "render")
 
 
+@slow
 def test_a_healthy_server_has_no_line_to_blame(tmp_path, client):
     with server(tmp_path) as job:
         summary = client.profile(job.name).summary

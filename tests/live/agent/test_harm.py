@@ -60,6 +60,7 @@ def run(folder, name, *args, launcher=(), env=None, prelude=""):
         end_tree(process)
 
 
+@pytest.mark.slow
 def test_signals_during_collections_reach_the_job(tmp_path):
     with run(tmp_path, "signal_in_gc.py", "60", prelude=KEEP_GRAD_MODE) as job:
         assert job.wait_for(r"agent=True signals=60 .* lost=(\d+)") == ["0"]
@@ -136,6 +137,7 @@ def test_a_job_ends_as_it_does_with_no_agent(tmp_path, kind, status):
     assert subprocess.run(command, timeout=60).returncode == status
 
 
+@pytest.mark.slow
 def test_a_coverage_report_survives_an_injection(tmp_path):
     command = [JOB_PYTHON, HARM / "ordinary_endings.py", "coverage", "400"]
     job = subprocess.Popen(command, env=os.environ | {"SLURM_JOB_NAME": "covered", "RANK": "0"})

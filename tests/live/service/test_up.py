@@ -217,6 +217,7 @@ def test_schedules_and_open_sessions_survive_a_killed_controller(up, remote, job
     remote.unschedule(schedule.id)
 
 
+@pytest.mark.slow
 def test_a_large_session_is_merged_in_processes_that_then_end(up, remote):
     def merge_processes():
         return set(up.processes("ray::")) - set(up.processes("ray::Worker"))
@@ -233,6 +234,7 @@ def test_a_large_session_is_merged_in_processes_that_then_end(up, remote):
     wait_for(lambda: not merge_processes(), "the merge's processes to end")
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_not_waited_for(up, remote):
     [worker] = up.processes("ray::WorkerActor")
     remote.jobs()
