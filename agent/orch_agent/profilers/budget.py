@@ -16,7 +16,7 @@ MAX_EVENTS_PER_S = 5_000_000
 USUAL_STEP_SLACK = 1.25
 # A trace cannot stop inside backward(), which makes about twice the forward pass's events.
 SHARE_BEFORE_CUT = 1 / 3
-SHORTEST_POLL_S, LONGEST_POLL_S = 0.001, 0.01
+SHORTEST_POLL_S, _LONGEST_POLL_S = 0.001, 0.01
 
 # In the file, an event takes 250 to 700 bytes.
 _FILE_BYTES_PER_EVENT = 700
@@ -63,11 +63,13 @@ class Budget:
         )
         self._step_events = 0.0
         self._spent = 0.0
+        self._rate = float(MAX_EVENTS_PER_S)
+        """The most events that the job is taken to make in a second."""
 
     @property
     def poll_s(self) -> float:
-        """The interval at which to call `is_spent`."""
-        return LONGEST_POLL_S
+        """The interval at which to call `is_spent`, so that a cut comes in time."""
+        return min(max(self._allowed / self._rate / 8, SHORTEST_POLL_S), _LONGEST_POLL_S)
 
     def begin_step(self) -> None:
         raise NotImplementedError

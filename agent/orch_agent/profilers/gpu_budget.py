@@ -27,7 +27,9 @@ _EVENTS_PER_ALLOCATION = 11
 _EVENTS_PER_REPLAY = 1000
 # The trial needs only a fair sample, and stopping this many takes a quarter of a second.
 _MOST_TRIAL_EVENTS = 25_000
-# About as many as a host makes between two polls.
+# A host that launches kernels makes about this many in a second, until the trial shows its rate.
+_USUAL_EVENTS_PER_S = 250_000
+# About as many as such a host makes before a cut takes effect.
 _FEWEST_EVENTS = 2500
 # Operators on the CPU allocate nothing on the GPU, so a flood of them shows only in the process's
 # memory. This much of its growth may be CUPTI's buffers and a batch.
@@ -47,7 +49,7 @@ class GpuBudget(Budget):
         super().__init__(plan)
         self._gpu, self._graphs = gpu, graphs
         self._allowed = min(self._allowed, _MOST_TRIAL_EVENTS)
-        self._scale = 1.0
+        self._rate, self._scale = _USUAL_EVENTS_PER_S, 1.0
         self._usual_s = 0.0
         self._began: _Mark | None = None
         self._resident_bytes: int | None = None
@@ -78,7 +80,8 @@ class GpuBudget(Budget):
         return (now - before - _OTHER_BYTES) / _BYTES_PER_EVENT
 
     def _calibrate(self, events: int, whole: Usage, cut_at: Usage | None) -> None:
-        guessed = (cut_at or whole).events
+        traced_s, guessed = cut_at or whole
+        self._rate = max(self._rate, events / max(traced_s, 1e-6))
         scale = (events + POOLED_EVENTS) / (guessed + POOLED_EVENTS)
         # Loading on the training thread comes first, and makes events with no allocation.
         self._step_events = events + max(whole.events - guessed, 0) * min(scale, 1)

@@ -13,7 +13,6 @@ from orch_agent.errors import Refused
 from orch_agent.link.protocol import CapturePlan
 from orch_agent.native import time
 from orch_agent.profilers.budget import (
-    LONGEST_POLL_S,
     MAX_EVENTS_PER_S,
     SHARE_BEFORE_CUT,
     SHORTEST_POLL_S,
@@ -29,13 +28,8 @@ _MIN_HEAP_BYTES_PER_EVENT = 150
 class HostBudget(Budget):
     def __init__(self, plan: CapturePlan) -> None:
         super().__init__(plan)
-        self._rate = float(MAX_EVENTS_PER_S)
         self._unmetered_s = 0.0
         self._meter: _Meter | None = None
-
-    @property
-    def poll_s(self) -> float:
-        return min(max(self._allowed / self._rate / 8, SHORTEST_POLL_S), LONGEST_POLL_S)
 
     def begin_step(self) -> None:
         spent = self._spent_by_steps()

@@ -157,6 +157,9 @@ def test_a_store_that_cannot_be_read_is_not_an_empty_one(site, service, tmp_path
 def test_a_phone_shows_long_names_verdicts_and_buttons_whole(site, service, job):
     store_session(service, LONG_NAME)
     with site.open(**PHONE) as page:
+        # Each list loads by itself, and moves those below it.
+        expect(part(page, "Jobs")).to_contain_text(job)
+        expect(part(page, "Incidents")).to_contain_text("No incident")
         for shown in LONG_NAME, "It is slow.":
             link = page.get_by_role("link", name=shown)
             link.scroll_into_view_if_needed()

@@ -7,6 +7,7 @@ import pytest
 from orch_agent.link.protocol import CapturePlan
 from orch_agent.profilers import host_budget as budget
 from orch_agent.profilers.budget import Usage
+from orch_agent.profilers.gpu_budget import GpuBudget
 from orch_agent.profilers.host_budget import HostBudget
 
 STEP_S, STEP_EVENTS, BYTES_PER_EVENT = 0.02, 1000, 200
@@ -99,3 +100,13 @@ def test_a_burst_is_cut_although_its_step_freed_much_memory(core):
     core.tensor_bytes = 0
 
     assert core.events_until_spent(limits, FASTEST_MEASURED) < 1.5 * 200_000
+
+
+@pytest.mark.parametrize("rate", [100_000, 600_000, 1_200_000])
+def test_a_gpus_host_makes_a_small_part_of_the_budget_between_two_polls(rate):
+    limits = GpuBudget(CapturePlan(first_step=10, max_events=30_000), gpu=None, graphs=None)
+    cut_at, whole = Usage(15_000 / rate, 15_000), Usage(160_000 / rate, 160_000)
+
+    limits.learn(15_000, stop_s=0.001, whole=whole, cut_at=cut_at)
+
+    assert limits.poll_s * rate < 30_000 / 20

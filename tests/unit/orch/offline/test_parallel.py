@@ -62,7 +62,7 @@ def test_a_worker_is_killed_for_memory_first_and_does_not_outlive_its_parent(tmp
     script = f"""
 {threads}
 def work(parent):
-    print(os.getpid(), open("/proc/self/oom_score_adj").read().strip(), flush=True)
+    os.write(1, b"%d %s" % (os.getpid(), open("/proc/self/oom_score_adj", "rb").read()))
     os.kill(parent, signal.SIGKILL)
     time.sleep(99)
 parallel.map_on_cores(work, [os.getpid()] * 2)
