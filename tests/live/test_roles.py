@@ -91,7 +91,7 @@ def test_a_server_is_judged_by_its_busy_time(tmp_path, client, options):
         wait_for(lambda: idle in client.hang(job.name, patience_s=2).summary.warnings, "idling")
         (tmp_path / "idle").unlink()
         job.wait_for_steps(6)
-        history = client.history(job.name)
+        history, (running,) = client.history(job.name), listed(client, job.name)
         (tmp_path / "hang").touch()
         hang = wait_for(lambda: client.hang(job.name, patience_s=2).summary.findings, "the hang")
 
@@ -99,6 +99,7 @@ def test_a_server_is_judged_by_its_busy_time(tmp_path, client, options):
     assert own_findings(summary)[0].cost_ms / summary.step_ms == pytest.approx(0.7, abs=0.2)
     assert "decode" in [phase.name for phase in summary.roles[0].phases]
     assert own_findings(history) == []
+    assert running.lost_pct is None and (running.step_ms or 0) < 500
     assert facts(hang[0]) == ("hang", None, [0], "render")
 
 

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import msgspec
@@ -72,6 +72,10 @@ class AgentStatus(Struct, kw_only=True):
         """Return the mean length of the recent steps."""
         lengths_ms = [span.ms for span in step_spans(self.boundaries)]
         return max(mean(lengths_ms) / 1000, 1e-6) if lengths_ms else None
+
+    @property
+    def median_step_s(self) -> float:
+        return median([span.ms for span in step_spans(self.boundaries)] or [0]) / 1000
 
     @property
     def since_step_s(self) -> float | None:

@@ -164,8 +164,10 @@ def growth_of(ledger: Ledger, cells: Cells, parts: Sequence[Part]) -> float:
 
 
 def both_passes_grew(ledger: Ledger, cells: Cells) -> bool:
-    less, more = sorted(
-        growth_of(ledger, cells, parts) for parts in (FORWARD_PARTS, BACKWARD_PARTS)
-    )
-    in_passes = total(cells.by_part, FORWARD_PARTS + BACKWARD_PARTS) > cells.by_part.sum() / 2
-    return bool(in_passes and less > more / 4)
+    passes = FORWARD_PARTS, BACKWARD_PARTS
+    less, more = sorted(growth_of(ledger, cells, parts) for parts in passes)
+    less_ms, more_ms = sorted(float(total(cells.by_part, parts)) for parts in passes)
+    # On a host, a pass that takes next to no time can double by chance.
+    is_jitter = not cells.is_on_device and less_ms < min(limits.HOST_JITTER_MS, more_ms / 4)
+    in_passes = less_ms + more_ms > cells.by_part.sum() / 2
+    return bool(in_passes and less > more / 4 and not is_jitter)

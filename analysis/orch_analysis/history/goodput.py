@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from statistics import median
 
 from orch_analysis.history.past import Past
 from orch_analysis.ledger import limits
@@ -90,22 +91,45 @@ def goodput_of(attempts: Sequence[Attempt]) -> Goodput:
 
 def _lost_in_steps(past: Past) -> dict[str, float]:
     run, lost = past.run, dict[str, float]()
+    recurring_ms = iter(_recurring_ms(past))
     for loss in past.losses:
         if loss.pattern == "since":
             steps = run.step - (loss.since_step or 0)
             name, lost_ms = "slowdowns", loss.size_ms * steps * loss.matters / (2 - loss.is_even)
         else:
             name = _NAMES.get(loss.cause, "stalls")
-            listed_ms = sum(loss.strikes.values()) * run.lists_all_long_steps
-            lost_ms = (
-                loss.total_ms if loss.pattern == "once" else listed_ms or loss.size_ms * run.step
-            )
+            lost_ms = loss.total_ms if loss.pattern == "once" else next(recurring_ms)
         if name:
             lost[name] = lost.get(name, 0) + lost_ms / 1000
     warming_up = (one for one in run.pacer.long_steps if one.step < limits.WARM_UP_STEPS)
     lost["startup"] = sum(step.excess_ms for step in warming_up) / 1000
     scale = min(run.duration_s / (sum(lost.values()) or 1), 1)
     return {name: seconds * scale for name, seconds in lost.items()}
+
+
+def _recurring_ms(past: Past) -> list[float]:
+    """Return what each recurring loss has cost in all, less its freaks, which are stalls.
+
+    A full list of long steps drops the shortest, which the segments still count. Their time goes to
+    the losses that have missed turns.
+    """
+    run, losses = past.run, past.of_pattern("recurring")
+    freaks = {strike for loss in past.of_pattern("once") for strike in loss.strikes.items()}
+    listed = [sum(ms for _, ms in loss.strikes.items() - freaks) for loss in losses]
+    if run.lists_all_long_steps:
+        return listed
+    kept_ms = [step.excess_ms for step in run.pacer.long_steps]
+    # At least half of the list was kept for being longer than all that were dropped.
+    longest_ms = median(kept_ms or [0])
+    most = [
+        max(run.step // (one.every_steps or run.step) - len(one.strikes), 0) * longest_ms
+        if min(one.strikes.values()) <= longest_ms
+        else 0
+        for one in losses
+    ]
+    dropped_ms = max(sum(segment.excess_ns for segment in run.segments) / 1e6 - sum(kept_ms), 0)
+    share = min(dropped_ms / (sum(most) or 1), 1)
+    return [ms + share * missed_ms for ms, missed_ms in zip(listed, most, strict=True)]
 
 
 def _checkpoints(past: Past | None) -> list[Loss]:

@@ -18,7 +18,7 @@ from orch_analysis.wording import duration
 from orch_storage import layout
 
 State = Literal[
-    "stepping", "starting", "idle", "no steps", "incident", "unknown", "ended", "failed"
+    "stepping", "serving", "starting", "idle", "no steps", "incident", "unknown", "ended", "failed"
 ]
 
 _OUT_OF_SIGHT = "It is on no node that answers."
@@ -75,7 +75,7 @@ def run_healths(controller: Controller, watcher: Watcher | None) -> list[RunHeal
     for incident in incidents:
         health = by_launch[incident.scope, incident.run]
         health.incidents.append(incident)
-        health.state = "incident" if health.state == "stepping" else health.state
+        health.state = "incident" if health.state in ("stepping", "serving") else health.state
     return [one for one in found if layout.is_within(one.scope, controller.archive.scopes)]
 
 
@@ -110,7 +110,9 @@ def _progress(job: Job, launch: Launch | None) -> tuple[State, str]:
         return "no steps", f"{which} for {duration(idle_s)}."
     if launch and launch.is_idle:
         return "idle", "It is waiting for work."
-    return ("stepping", "") if job.step else ("starting", "It has made no step yet.")
+    if job.step:
+        return "stepping", ""
+    return ("serving", "") if serves else ("starting", "It has made no step yet.")
 
 
 def _not_running(

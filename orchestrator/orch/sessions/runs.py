@@ -69,6 +69,8 @@ class Run:
     def describe(self, lost_pct: float | None = None) -> Job:
         agents = [process.agent for process in self.leaders.values() if process.agent]
         ahead = max((a for a in agents if a.boundaries), key=lambda a: a.step, default=None)
+        # A server's mean step would hold its idle spells.
+        step_s = ahead and (ahead.median_step_s if self.serves else ahead.step_s)
         return Job(
             name=self.names[0],
             run=self.id,
@@ -79,7 +81,7 @@ class Run:
             nodes=sorted({process.node for process in self.ranks.values()}),
             has_agent=any(process.has_agent for process in self.ranks.values()),
             step=ahead.step if ahead else None,
-            step_ms=round(ahead.step_s * 1000, 3) if ahead and ahead.step_s else None,
+            step_ms=round(step_s * 1000, 3) if step_s else None,
             seconds_since_step=round(ahead.since_step_s or 0, 3) if ahead else None,
             lost_pct=lost_pct,
             pods=list(dict.fromkeys(process.pod for process in self.ranks.values() if process.pod)),

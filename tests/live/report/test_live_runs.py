@@ -195,10 +195,11 @@ def test_roles_are_in_a_jobs_row_and_on_its_page(site):
 
 @pytest.mark.slow
 def test_a_server_with_no_requests_is_idle(site, tmp_path):
-    job = server(tmp_path)
+    job = server(tmp_path, "flooded")
     try:
         with site.open(f"?match={job.name}") as page:
             expect(page.locator("li")).to_contain_text("1 inference")
+            expect(page.locator("li .status")).to_have_text("serving")
             (tmp_path / "idle").touch()
             expect(page.locator("li .status")).to_have_text("idle")
             expect(page.locator("li")).not_to_contain_text("ms a step")

@@ -23,7 +23,8 @@ def lost_pcts(processes: dict[str, RankProcess]) -> dict[str, float | None]:
     """Return the share of recent time that each process lost, under the same keys."""
 
     def lost_pct(process: RankProcess) -> float | None:
-        history = _read(process, with_stacks=False)
+        # Only its stacks tell a server's waits for work from its stalls.
+        history = _read(process, with_stacks=bool(process.part and process.part.serves))
         if isinstance(history, str) or not history.segments:
             return None
         return Past(RunHistory({0: history}, {}, None)).lost_pct()

@@ -1,3 +1,6 @@
+import random
+
+import pytest
 from pytest import approx
 
 from orch_analysis.history.goodput import Attempt, goodput_of
@@ -33,3 +36,20 @@ def test_with_no_checkpoint_the_steps_done_again_are_unknown():
     goodput = goodput_of([launch(steps=50), launch(after_s=30, steps=50)])
 
     assert (goodput.redone_steps, goodput.save_every_s) == (None, None)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_steps_between_uneven_waits_stay_useful_when_the_waits_are_too_many_to_list(seed):
+    rng = random.Random(seed)
+    waits_ms = [min(150 * rng.paretovariate(1.2), 12_000) for _ in range(1500)]
+    run = sim.SimulatedRun(
+        step_ms=30, noise=0, extra=lambda step, _: [(sim.LOAD, waits_ms[step])] * (step % 3 == 0)
+    )
+    started_ns = run.now_ns
+    past = run.advance(1400).past()
+    only = Attempt(
+        started_ns=started_ns, ended_ns=run.now_ns, has_failed=False, past=past, resumed=None
+    )
+
+    assert not past.run.lists_all_long_steps
+    assert goodput_of([only]).useful_s == approx(1400 * 0.03, rel=0.1)

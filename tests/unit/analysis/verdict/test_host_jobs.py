@@ -173,3 +173,13 @@ def test_a_rank_seen_alone_is_blamed_only_if_it_is_not_waiting(history_ms):
     assert verdict(victim) == []
     assert "may be waiting for one that is not" in victim.warnings[-1]
     assert verdict(culprit) == [("data_loading", [1])]
+
+
+@pytest.mark.parametrize(("slow", "tiny"), [("forward", "backward"), ("backward", "forward")])
+def test_jitter_in_a_tiny_pass_is_no_sign_of_more_work(slow, tiny):
+    def program(rank, _):
+        ms = {slow: 100 + 60 * rank, tiny: 0.8 + 0.8 * rank}
+        passes = [(name, ms[name]) for name in ("forward", "backward")]
+        return [*passes, ("all_reduce", range(2)), ("optimizer", 1)]
+
+    assert verdict(merge(digests(2, program, steps=12))) == [(slow, [1])]
