@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from orch_workers.discovery import find_ranks
-from orch_workers.injection import rank, remote_exec
+from orch_workers.injection import gdb, rank, remote_exec
 from orch_workers.injection.errors import Refusal
 from orch_workers.injection.interpreter import Build
 from tests.support import agents, killing
@@ -136,9 +136,13 @@ def test_a_node_without_gdb_says_so(pair, monkeypatch, tmp_path):
 
 
 @pytest.mark.usefixtures("by_gdb")
-def test_gdb_is_ended_at_the_pause_budget(pair):
+def test_gdb_is_ended_at_the_pause_budget(pair, monkeypatch):
+    monkeypatch.setattr(
+        gdb, "_commands", lambda pid, _: [f"attach {pid}", "while 1", "echo", "end"]
+    )
+
     with pytest.raises(Refusal, match="over --max-pause"):
-        rank.inject(pair.found(0), max_pause_s=0.002)
+        rank.inject(pair.found(0), max_pause_s=0.3)
 
     wait_for(lambda: not killing.is_traced(pair.processes[0].pid), timeout_s=5)
 

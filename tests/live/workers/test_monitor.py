@@ -7,6 +7,7 @@ from orch_storage.store import Store
 from orch_workers.monitor import node
 from orch_workers.monitor.node import Monitor
 from orch_workers.monitor.reports import Orders, Placement
+from tests.support.live import LiveJob
 from tests.support.processes import wait_for
 from tests.support.service import LightJob
 
@@ -109,3 +110,29 @@ def test_a_run_that_is_settled_during_a_save_loses_no_rank(own, job, monkeypatch
 
     assert own.save(job) == {0: True, 1: True}
     assert not own.followed(job)
+
+
+LATE_OPTIMIZER = """
+import os, sys, time, torch
+model = torch.nn.Linear(2, 2)
+while not os.path.exists(f"{sys.argv[1]}/go"):
+    time.sleep(0.02)
+torch.optim.SGD(model.parameters()).step()
+raise ValueError
+"""
+
+
+def test_a_trainer_that_dies_before_it_is_discovered_again_is_a_trainer(own, tmp_path):
+    script = tmp_path / "late.py"
+    script.write_text(LATE_OPTIMIZER)
+    job = LiveJob(tmp_path / "job", script=script, ranks=1)
+    job.size = 1
+    try:
+        own.find(job)
+        (job.out / "go").touch()
+        wait_for(lambda: all(one.ending for one in own.followed(job).values()), "its end")
+    finally:
+        job.end()
+
+    (report,) = own.followed(job).values()
+    assert (report.process.does, report.process.step) == ("updates", 1)

@@ -93,6 +93,11 @@ class Follower:
         """Return for how long it has been seen in the same functions."""
         return time.monotonic() - self._moved_s
 
+    def latest_process(self) -> RankProcess:
+        """Return its process as of its last pulse. It may end before it is discovered again."""
+        pulse = self.pulse
+        return replace(self.process, does=pulse.does, step=pulse.step) if pulse else self.process
+
     def last_seen(self) -> Ending:
         """Return what would be known of its end, if nothing more were heard of its node."""
         still_s = self.idle_s if self.pulse and self.pulse.step else self.still_s

@@ -86,7 +86,7 @@ class Monitor:
             followers[key].process.part = place.part
         ranks = {
             key: RankReport(
-                process=one.process,
+                process=one.latest_process(),
                 started_ns=one.started_ns,
                 launch=self._places.get(key, (None,))[0],
                 pulse=one.pulse and replace(one.pulse, frames=[], raised=None, handling=None),
