@@ -11,7 +11,8 @@ SOURCES := agent analysis storage workers orchestrator
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: setup minio helm prometheus demo test test-unit test-slow lint docs lock bench bench-faults soak test-install test-k8s
-.PHONY: bench-endings bench-compare bench-watch test-agent test-frameworks test-trackers test-ray gpu-wheels gpu-check
+.PHONY: bench-endings bench-compare bench-watch test-agent test-frameworks test-sglang test-trackers
+.PHONY: test-ray gpu-wheels gpu-check
 
 # Tests start orch hundreds of times, and under PYTHONDONTWRITEBYTECODE each would compile it.
 setup: .venv/installed
@@ -100,7 +101,18 @@ test-agent: setup
 	$(@D)/bin/pip install -qq '$(TORCH)' --requirement $<
 	touch $@
 
-test-frameworks: setup .tools/frameworks/installed
+# SGLang's own list of dependencies has a dozen packages of GPU kernels.
+.tools/sglang/installed: tests/sglang/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -qq --upgrade pip
+	$(@D)/bin/pip install -qq --requirement $<
+	$(@D)/bin/pip install -qq --no-deps sglang==1.0.1
+	touch $@
+
+test-sglang: setup .tools/sglang/installed
+	JOB_PYTHON=$(CURDIR)/.tools/sglang/bin/python $(BIN)/pytest tests/sglang/test_*.py
+
+test-frameworks: setup .tools/frameworks/installed test-sglang
 	JOB_PYTHON=$(CURDIR)/.tools/frameworks/bin/python $(BIN)/pytest tests/frameworks/test_*.py
 
 .tools/trackers/installed: pyproject.toml tests/trackers/requirements.txt

@@ -18,25 +18,10 @@ def planted_delay(seconds):
     time.sleep(seconds)
 
 
-def tiny_model():
-    import tokenizers
-    import transformers
-
-    words = {f"w{n}": n for n in range(64)}
-    plain = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
-    plain.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=plain, eos_token="w1", pad_token="w2"
-    )
-    tokenizer.chat_template = "{% for one in messages %}{{ one.content }} {% endfor %}"
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=2, **sizes)
-    return transformers.LlamaForCausalLM(config), tokenizer
-
-
 def grpo():
     import datasets
     import trl
+    from tiny import tiny_model
 
     def reward(completions, **_):
         planted_delay(0.3)
@@ -97,6 +82,7 @@ def actors():
 def serve():
     """Transformers' own server, whose model's tokenizer is slow to turn tokens into text."""
     import transformers
+    from tiny import tiny_model
     from transformers.cli.transformers import main
 
     for part in tiny_model():

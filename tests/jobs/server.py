@@ -1,8 +1,11 @@
-"""A model behind a queue of requests. Usage: server.py OUT [slow] [steps] [flooded] [spells]
+"""A model behind a queue of requests.
+
+Usage: server.py OUT [slow] [steps] [flooded] [spells] [spins]
 
 No request comes while OUT holds a file named idle, and one hangs once it holds one named hang.
 """
 
+import contextlib
 import queue
 import random
 import sys
@@ -38,9 +41,23 @@ def render():
         threading.Event().wait()
 
 
+def take():
+    if "spins" not in OPTIONS:
+        return requests.get()
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return requests.get_nowait()
+        tidy_up()
+
+
+def tidy_up():
+    for _ in range(20):
+        pass
+
+
 def serve(model):
     with (OUT / "losses-0").open("a", buffering=1) as answers:
-        while requests.get():
+        while take():
             for _ in range(4):
                 decode(model)
                 render()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from orch_analysis.schema.roles import IDLE
 from tests.support.processes import ORCH, end_tree, wait_for
 from tests.support.roles import rl_job, server
 
@@ -101,6 +102,16 @@ def test_a_server_is_judged_by_its_busy_time(tmp_path, client, options):
     assert own_findings(history) == []
     assert running.lost_pct is None and (running.step_ms or 0) < 500
     assert facts(hang[0]) == ("hang", None, [0], "render")
+
+
+def test_a_loop_that_spins_between_requests_is_idle_then(tmp_path, client):
+    with server(tmp_path, "slow", "spins") as job:
+        busy = client.profile(job.name).summary
+        (tmp_path / "idle").touch()
+        wait_for(lambda: IDLE in client.profile(job.name, duration_s=2).summary.warnings, "idling")
+
+    assert facts(own_findings(busy)[0]) == ("python", None, [0], "render")
+    assert busy.roles[0].busy_pct < 70
 
 
 @slow

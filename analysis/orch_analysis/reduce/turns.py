@@ -3,13 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from orch_analysis.read.pyspy import Span
 from orch_analysis.reduce.digest import TICK_NS, Turns
+from orch_analysis.reduce.spinning import without_spinning
 from orch_analysis.reduce.stacks import timed_spans
 from orch_analysis.schema.records import RankRecord, finished
 from orch_analysis.schema.stacks import Frame, Place, Stack
@@ -65,6 +66,8 @@ def reduce_turns(folder: Path, record: RankRecord, gpu_waits: Spans | None) -> T
         first, last = (max(round((t - start_ns) / TICK_NS), 0) for t in span[2:])
         at[first:last] = numbers[span.stack]
     places = _places(stacks, at, start_ns, record, gpu_waits)
+    if _spins(at, places, start_ns, record):
+        at = without_spinning(at, stacks, places, 1e9 / record.stacks[0].rate_hz / TICK_NS)
     kept = Counter(places[i] for i in at[at >= 0].tolist()).most_common(_MAX_PLACES)
     index = {place: number for number, (place, _) in enumerate(kept)}
     renumbered = np.array([*(index.get(place, -1) for place in places), -1])
@@ -98,11 +101,7 @@ def _places(
     stacks: list[Stack], at: Ints, start_ns: int, record: RankRecord, gpu_waits: Spans | None
 ) -> list[Place]:
     """Return each stack's place, by what the kernel and the GPU mostly showed while it ran."""
-
-    def seen_at(times_ns: Iterable[int]) -> Counter[int]:
-        ticks = (np.fromiter(times_ns, np.int64) - start_ns) // TICK_NS
-        return Counter(at[ticks[(ticks >= 0) & (ticks < len(at))]].tolist())
-
+    seen_at = partial(_seen_at, at, start_ns)
     looks = defaultdict[str, Counter[int]](Counter)
     looks.update({state: seen_at(times) for state, times in record.thread_states.items()})
     all_looks, on_gpu, traced = sum(looks.values(), Counter[int]()), Counter[int](), Counter[int]()
@@ -133,6 +132,21 @@ def _places(
             hint = "model" if is_model else "asleep" if state == "asleep" else hint_of(stack)
             places.append(Place(phase or activity, frame, hint=hint))
     return places
+
+
+def _seen_at(at: Ints, start_ns: int, times_ns: Iterable[int]) -> Counter[int]:
+    """Return how many of these moments fall on each stack."""
+    ticks = (np.fromiter(times_ns, np.int64) - start_ns) // TICK_NS
+    return Counter(at[ticks[(ticks >= 0) & (ticks < len(at))]].tolist())
+
+
+def _spins(at: Ints, places: list[Place], start_ns: int, record: RankRecord) -> bool:
+    """Return whether it polls for work without sleeping."""
+    states: Counter[str] = Counter()
+    for state, times_ns in record.thread_states.items():
+        looks = _seen_at(at, start_ns, times_ns).items()
+        states[state] = sum(count for number, count in looks if places[number].hint == "work")
+    return states["running"] > states.total() / 2
 
 
 def _reader(reading: Counter[int], all_looks: Counter[int]) -> int | None:

@@ -20,7 +20,7 @@ _WORK = re.compile(
     r"(?:multiprocessing/)?queues?\.py:get|multiprocessing/connection\.py:_?(?:recv|poll|wait|acc)"
     r"|selectors\.py:select|socket\.py:(?:accept|readinto)|zmq/.*:(?:recv|poll)"
     r"|ray/_private/worker\.py:main_loop|ray/util/queue\.py:get|concurrent/futures/thread\.py:_worker"
-    r"|vllm/.*shm_broadcast\.py:"
+    r"|vllm/.*shm_broadcast\.py:|sglang/.*:(?:on_idle|self_check_during_idle)$"
 )
 # An event loop in native code shows no frame below these while it has nothing to run.
 _EVENT_LOOP = re.compile(r"asyncio/runners\.py:run|uvloop/")
