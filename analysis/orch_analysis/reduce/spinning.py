@@ -4,16 +4,15 @@ Between its polls such a loop does its housekeeping, which would pass for work.
 """
 
 from collections import Counter, defaultdict
-from itertools import groupby, takewhile
-from statistics import median_low
+from itertools import groupby, pairwise, takewhile
 
 import numpy as np
 
 from orch_analysis.schema.stacks import Frame, Place, Stack
 from orch_analysis.spans import Ints
 
-# A line of the loop is no housekeeping if it holds the loop for this many samples at a time, and
-# for this many in all. py-spy drops samples, so that one alone can look long.
+# Work keeps a loop from polling for this many samples at a time, and for this many in all.
+# py-spy drops samples, so that one alone can look long.
 _AT_A_TIME, _IN_ALL = 5, 20
 _OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap")
 
@@ -52,16 +51,19 @@ def _loop_lines(stacks: list[Stack]) -> list[Line]:
 
 
 def _working(ticks: list[Line], known: set[Line], period: float) -> set[Line]:
-    """Return the `known` lines of work, those that mostly follow one, and those that last."""
-    stays: dict[Line, list[float]] = defaultdict(list)
-    follows: Counter[Line] = Counter()
-    before = None
-    for line, stay in groupby(ticks):
-        stays[line].append(len(list(stay)) / period)
-        follows[line] += before in known
-        before = line
+    """Return the `known` lines of work, and those that mostly follow one or are far from a poll.
+
+    `ticks` has None for a poll.
+    """
+    spells: dict[Line, list[float]] = defaultdict(list)
+    for spell in (list(run) for is_between, run in groupby(ticks, bool) if is_between):
+        for line in set(spell):
+            spells[line].append(len(spell) / period)
+    lines = [line for line, _ in groupby(ticks)]
+    visits, follows = Counter(lines), Counter(b for a, b in pairwise(lines) if a in known)
     return known | {
         line
-        for line, own in stays.items()
-        if follows[line] > len(own) / 3 or (median_low(own) >= _AT_A_TIME and sum(own) >= _IN_ALL)
+        for line, own in spells.items()
+        if follows[line] > visits[line] / 3
+        or (np.percentile(own, 25) >= _AT_A_TIME and ticks.count(line) >= _IN_ALL * period)
     }
