@@ -19,7 +19,8 @@ _LIBRARY = re.compile(r"/libpython3[^/]*\.so")
 _SYMBOLS = ("_PyRuntime", "PyRun_SimpleString")
 _PAGE_BYTES = 4096
 _MAX_THREADS = 100_000
-_POLL_S = 0.001
+# A Ray actor's main thread runs Python for under a millisecond, every two seconds.
+_POLL_S = 0.00002
 
 
 class Build(NamedTuple):
