@@ -15,6 +15,7 @@ from orch_analysis.history.slowdowns import slowdowns
 from orch_analysis.ledger import limits
 from orch_analysis.ledger.loss import Loss, Pattern
 from orch_analysis.ledger.pace import Pace
+from orch_analysis.reduce.digest import HistoryDigest
 from orch_analysis.schema.findings import Share
 from orch_analysis.schema.history import History, HistoryMark, HistoryPoint, MarkKind
 
@@ -49,9 +50,7 @@ class Past:
         ]
         self.pace = self._pace()
         """None while the run is warming up."""
-        waits = [place for place in run.pacer.places if place.hint == "waiting"]
-        self.has_idle_spells = run.pacer.does in ("infers", "other") and bool(waits)
-        """Whether it serves, so that its steps' lengths follow the traffic."""
+        self.has_idle_spells, self.has_roles = has_idle_spells(run.pacer), has_roles
         if self.has_idle_spells:
             self.losses = [loss for loss in self.losses if not _may_be_a_wait(loss)]
         elif has_roles:
@@ -236,6 +235,12 @@ class Past:
             kind = "stall" if loss.pattern == "once" else "recurring"
             for step, lost_ms in loss.strikes.items():
                 yield mark(kind, step, lost_ms, loss.cause)
+
+
+def has_idle_spells(history: HistoryDigest) -> bool:
+    """Return whether it serves, so that its steps' lengths follow the traffic."""
+    waits = any(place.hint == "waiting" for place in history.places)
+    return history.does in ("infers", "other") and waits
 
 
 def _may_be_a_wait(loss: Loss) -> bool:

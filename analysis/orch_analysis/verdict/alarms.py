@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from orch_analysis.history.memory import Leak, has_gone_far
-from orch_analysis.history.past import Past
+from orch_analysis.history.past import Past, has_idle_spells
 from orch_analysis.ledger import limits
 from orch_analysis.ledger.loss import Loss
 from orch_analysis.ledger.pace import Pace
@@ -76,11 +76,16 @@ def is_still_slow(past: Past, was_ms: float) -> bool:
 
 def hang_patience_s(histories: Mapping[int, HistoryDigest], step_s: float) -> float:
     """Return how long the step that has not ended may take, given what the ranks are doing."""
+    # The time from one of a server's steps to the next says nothing of how long its work takes.
+    serves = any(map(has_idle_spells, histories.values()))
+    step_s = 0 if serves else step_s
     doing = {cause for history in histories.values() for cause in _routines(history, step_s)}
     lengths_s: dict[int, float] = {}
     causes: dict[int, set[str]] = defaultdict(set)
     for history in histories.values():
         for step in history.long_steps:
+            if serves and any(history.places[i].hint == "waiting" for i in step.samples):
+                continue
             lengths_s[step.step] = step.duration_ns / 1e9
             causes[step.step] |= {history.places[i].activity for i in step.samples} & {*_ROUTINE}
     routine_s = 0.0
@@ -91,7 +96,7 @@ def hang_patience_s(histories: Mapping[int, HistoryDigest], step_s: float) -> fl
     unnamed_s = sorted(
         s for step, s in lengths_s.items() if step >= limits.WARM_UP_STEPS and not causes[step]
     )
-    return max(HANG_S, routine_s, *(2 * s for s in unnamed_s[-2:-1]))
+    return max(HANG_S, HANG_STEPS * step_s, routine_s, *(2 * s for s in unnamed_s[-2:-1]))
 
 
 def _routines(history: HistoryDigest, step_s: float) -> set[str]:
@@ -111,7 +116,8 @@ def _large(past: Past) -> Iterator[tuple[IncidentKind, Loss]]:
         since = loss.since_step or 0
         steps, share = run.step - since, _share(past, loss.size_ms)
         is_lasting = run.age_s(since) >= limits.LASTING_S and steps >= 2 * SETTLING_STEPS
-        if is_lasting and share >= max(limits.LARGE, _SIGMAS * past.levels.noise / steps**0.5):
+        is_real = share >= _SIGMAS * past.levels.noise / steps**0.5
+        if is_lasting and is_real and share * _own_share(past) >= limits.LARGE:
             yield "slowdown", loss
     least_ms = max(STALL_S * 1000, STALL_STEPS * (past.levels.present_ms or 0))
     # Rollouts are uneven, and one that never ends is a hang.
@@ -135,6 +141,13 @@ def _pressing_leaks(past: Past) -> Iterator[Leak]:
 
 def _share(past: Past, lost_ms: float) -> float:
     return lost_ms / max((past.levels.present_ms or 0) - lost_ms, 1e-9)
+
+
+def _own_share(past: Past) -> float:
+    """Return the share of the job's time in usual steps. Trainers may mostly wait for others."""
+    run = past.run
+    mean_ms = 1000 * run.duration_s / (run.step - run.segments[0].first_step)
+    return min((past.levels.present_ms or 0) / mean_ms, 1) if past.has_roles else 1
 
 
 def _is_out_of_pattern(past: Past, stall: Loss) -> bool:

@@ -140,7 +140,7 @@ class Detector:
             still_s = min(one.still_s for one in launch.vitals.values())
             if idle_s < _START_S or still_s < alarms.HANG_S:
                 return False
-        return idle_s >= alarms.HANG_STEPS * (launch.step_s or 0)
+        return launch.run.serves or idle_s >= alarms.HANG_STEPS * (launch.step_s or 0)
 
     def _look_for_hang(self, launch: Launch) -> None:
         if self._patience[0] == launch.step and launch.idle_s < self._patience[1]:
