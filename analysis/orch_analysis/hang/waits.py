@@ -301,7 +301,7 @@ def _out_of_order(
     someone_is_in_order = any(order(rank) == "usual" for rank in cycle)
     is_level = slowest == max(map(step, cycle))
     calls = (communication_call(states[rank].stack) for rank in cycle)
-    has_barrier = any(call.function == "barrier" for call in calls if call)
+    has_barrier = any(call.name == "barrier" for call in calls if call)
     signs: Iterable[Callable[[int], bool]] = (
         lambda rank: states[rank].hidden_error is not None,
         lambda rank: someone_is_in_order and order(rank) == "early",

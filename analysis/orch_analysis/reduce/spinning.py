@@ -10,11 +10,11 @@ import numpy as np
 
 from orch_analysis.schema.stacks import Frame, Place, Stack
 from orch_analysis.spans import Ints
+from orch_analysis.stacks.code import is_called_from_native
 
 # Work keeps a loop from polling for this many samples at a time, and for this many in all.
 # py-spy drops samples, so that one alone can look long.
 _AT_A_TIME, _IN_ALL = 5, 20
-_OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap")
 
 Line = Frame | None
 
@@ -44,7 +44,7 @@ def _loop_lines(stacks: list[Stack]) -> list[Line]:
     So quick a loop often changes under py-spy, which then gets only a stack's innermost frames.
     Those have no such line.
     """
-    whole = {stack for stack in stacks if stack[0].function in _OUTERMOST}
+    whole = {stack for stack in stacks if not is_called_from_native(stack)}
     levels = ({frame.function for frame in level} for level in zip(*whole, strict=False))
     depth = len(list(takewhile(lambda functions: len(functions) == 1, levels)))
     return [stack[depth - 1] if stack in whole else None for stack in stacks]

@@ -178,7 +178,7 @@ def _spans(path: Path, warnings: list[str]) -> list[Span]:
 
 
 def _is_wrapper(frame: Frame) -> bool:
-    return frame.function == "pass_through" and origin(frame.file).package == "orch_agent"
+    return frame.name == "pass_through" and origin(frame.file).package == "orch_agent"
 
 
 def _working_thread(threads: dict[Thread, _Sliced], role: Role, record: RankRecord) -> list[Thread]:

@@ -170,7 +170,7 @@ def _frame(code: UserCode, stack: Stack) -> Frame | None:
 @lru_cache(maxsize=4096)
 def _phase(stack: Stack) -> str | None:
     for frame in reversed(stack):
-        call = f"{origin(frame.file).path}:{frame.function.rpartition('.')[2]}"
+        call = f"{origin(frame.file).path}:{frame.name}"
         if phase := next((name for name, one in _PHASES.items() if one.match(call)), None):
             return phase
     return None

@@ -27,7 +27,7 @@ def outside_the_model(
                 ranks=[one.rank for one in members],
                 location=line.location,
                 predicted_step_ms=step_ms and round((1 - share) * step_ms, 2),
-                title=f"{share:.0%} of {of} goes to {line.frame.function}, outside the model.",
+                title=f"{share:.0%} of {of} goes to {line.frame.name}, outside the model.",
                 advice="Make that line quicker, run it less often, or move it to another process, "
                 "so that the model need not wait for it.",
                 resource="host",

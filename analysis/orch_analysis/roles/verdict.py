@@ -83,6 +83,13 @@ def _add_serving(summary: Summary, grid: Grid, digests: Sequence[RankDigest]) ->
         for finding in (*summary.findings, *summary.opportunities):
             finding.predicted_step_ms = finding.predicted_range_ms = None
         _set_step(summary, step_ms)
+    if found:
+        # A trace misses what a line takes between the forward passes of one step.
+        summary.findings = [
+            one
+            for one in summary.findings
+            if one.cause != "python" or len(one.ranks) < len(grid.leaders)
+        ]
     _add(summary, found)
 
 

@@ -23,13 +23,16 @@ class Frame(NamedTuple):
         return self.file.replace("\\", "/").rpartition("/")[2]
 
     @property
+    def name(self) -> str:
+        """Return its name as in a traceback. Only some sources put its class or function first."""
+        return self.function.rpartition(".")[2] if self.file.endswith(".py") else self.function
+
+    @property
     def location(self) -> str:
         """Return text such as `data.py:52 in decode`."""
         if not self.file:
             return self.function
-        # As in a traceback. Only some sources put a method's class before its name.
-        name = self.function.rpartition(".")[2] if self.file.endswith(".py") else self.function
-        return f"{self.file_name}{f':{self.line}' if self.line else ''} in {name}"
+        return f"{self.file_name}{f':{self.line}' if self.line else ''} in {self.name}"
 
 
 Stack = tuple[Frame, ...]

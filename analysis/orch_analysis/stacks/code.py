@@ -122,7 +122,7 @@ class UserCode:
     def deepest(self, stack: Stack) -> Frame | None:
         """Return the user's innermost frame. A comprehension counts as the function around it."""
         own = [frame for frame in reversed(stack) if self.owns(frame)]
-        return next((f for f in own if f.function not in _COMPREHENSIONS), own[0] if own else None)
+        return next((f for f in own if f.name not in _COMPREHENSIONS), own[0] if own else None)
 
     def reported_frame(self, stack: Stack) -> Frame | None:
         """Return the frame to name for the stack's time, with its file as it should be shown.
@@ -138,11 +138,15 @@ class UserCode:
             frame = next(
                 f
                 for f in reversed(below)
-                if origin(f.file).package not in plumbing and f.function not in _COMPREHENSIONS
+                if origin(f.file).package not in plumbing and f.name not in _COMPREHENSIONS
             )
             return frame._replace(file=origin(frame.file).path)
+        if own is None:
+            return None
+        # py-spy often loses a running generator's callers, but its name may still hold one.
+        around = own.function.rpartition(".<locals>.")[0] if own.name in _COMPREHENSIONS else ""
         # Drop the folder, since nodes can keep the same code in different places.
-        return own._replace(file=own.file_name) if own else None
+        return Frame(around or own.function, own.file_name, own.line)
 
 
 def framework_of(frames: Iterable[Frame]) -> Framework | None:
@@ -247,7 +251,7 @@ def waits_for_autograd(stack: Stack) -> bool:
     """Return whether the stack ends in the call into autograd's engine."""
     return (
         bool(stack)
-        and stack[-1].function in _ENGINE_CALLS
+        and stack[-1].name in _ENGINE_CALLS
         and origin(stack[-1].file).path in _ENGINE_FILES
     )
 
@@ -256,4 +260,4 @@ def is_called_from_native(stack: Stack) -> bool:
     """Return whether the stack's thread was started by native code, as autograd's threads are."""
     if not stack or origin(stack[0].file).package == "orch_agent":
         return False
-    return stack[0].function.rpartition(".")[2] not in _PYTHON_ROOTS
+    return stack[0].name not in _PYTHON_ROOTS

@@ -45,7 +45,7 @@ def awaited(stack: Stack, *, is_reading: bool = False) -> Awaited | None:
         kind, _, path = origin(frame.file)
         if kind == "project":
             break
-        calls.append(f"{path}:{frame.function.rpartition('.')[2]}")
+        calls.append(f"{path}:{frame.name}")
     if any(map(_REPLY.match, calls)) and not any("ray/util/queue" in call for call in calls):
         return "reply"
     if calls and (_WORK.match(calls[0]) or _EVENT_LOOP.match(calls[0])):

@@ -98,7 +98,7 @@ class _Collector:
     def _of_orch(self) -> Iterator[Metric]:
         watcher, launches = self._watcher, self._watcher.launches
         age_s = self._controller.clock.monotonic_s() - watcher.ticked_s
-        unstored = len(watcher.incidents.unsaved()) + len(launches.behind)
+        unstored = watcher.incidents.count_unstored() + len(launches.behind)
         for name, text, value in (
             ("workers", "Workers that answer.", len(launches.answering)),
             ("silent_workers", "Workers that do not.", len(launches.silent)),

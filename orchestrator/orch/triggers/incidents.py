@@ -117,6 +117,10 @@ class Incidents:
     def unsaved(self) -> list[StoredIncident]:
         return [one for one in self.all() if self._saved.get(one.id) != msgspec.json.encode(one)]
 
+    def count_unstored(self) -> int:
+        """Return how many incidents have a change or a report that the store lacks."""
+        return len({one.id for one in self.unsaved()}.union(list(self._reports)))
+
     def open(self, launch: Launch, alarm: Alarm, evidence: Evidence) -> None:
         now = self.now()
         incident = StoredIncident(
@@ -277,10 +281,13 @@ class Incidents:
         with self._saving:
             data = msgspec.json.encode(incident)
             if self._saved.get(incident.id) != data:
+                # If this fails too, the whole store is away, and the report is due on its return.
+                report_at_s = self._report_at_s.pop(incident.id, None)
                 watching.save_incident(
                     self._archive.store, msgspec.json.decode(data, type=StoredIncident)
                 )
                 self._saved[incident.id] = data
+                self._report_at_s |= {incident.id: report_at_s} if report_at_s else {}
 
     def _save_report(self, incident_id: str) -> None:
         """Store a report if one is due. Its job's folder alone may be what cannot be written."""

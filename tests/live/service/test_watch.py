@@ -69,7 +69,7 @@ def test_a_killed_rank_is_one_crash_that_closes_with_the_restart(service, tmp_pa
 
     incident = service.only(job, "crash")
     assert (incident.findings[0].ranks, incident.since_step) == ([1], approx(step, abs=12))
-    assert "eventful.py" in incident.findings[0].location
+    assert "eventful.py" in " ".join(incident.findings[0].evidence)
     assert "host memory" in " ".join(incident.findings[0].evidence)
     assert history.is_running and [run.run for run in history.earlier_runs] == [incident.run]
     assert "It crashed" in service.client.history(job.name, run=incident.run).ending

@@ -78,4 +78,4 @@ def test_the_store_is_away(service, s3, tmp_path, event, kind):
         wait_for(lambda: "orch_unstored 0.0" in service.metrics(), "the store to catch up")
 
         assert_whole(service, job, kind)
-    assert call["text"].splitlines()[-1].startswith(s3.endpoint)
+    assert call["text"].splitlines()[-1].startswith(service.up.facts["address"])

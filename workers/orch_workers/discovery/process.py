@@ -45,6 +45,7 @@ class Process:
     environment: dict[str, str]
     cwd: str | None
     has_agent: bool
+    network: int
     agent: AgentStatus | None = None
     agent_mismatch: str | None = None
     server: "Process | None" = field(default=None, repr=False, compare=False)
@@ -62,6 +63,7 @@ class Process:
             environment={name: _text(value) for name, value in process.environ().items()},
             cwd=_text(process.cwd()),
             has_agent=socket_path(process.pid) is not None,
+            network=Path(f"/proc/{process.pid}/ns/net").stat().st_ino,
         )
 
     def ask_agent(self) -> None:
@@ -214,7 +216,7 @@ class Process:
         host, port = variables.get("MASTER_ADDR"), variables.get("MASTER_PORT")
         if host and port:
             # Every pod has a localhost of its own.
-            where = f"{node}/{self._network()}" if _LOOPBACK.fullmatch(host) else host
+            where = f"{node}/{self.network}" if _LOOPBACK.fullmatch(host) else host
             return f"{where}:{port}"
         if self.agent and self.agent.store:
             return f"store {self.agent.store}"
@@ -224,9 +226,6 @@ class Process:
         if rank is not None and world_size != 1:
             return "unnamed"
         return f"{node}/{self.parent if self.script is None else self.pid}"
-
-    def _network(self) -> int:
-        return Path(f"/proc/{self.pid}/ns/net").stat().st_ino
 
 
 def is_python(process: psutil.Process) -> bool:

@@ -58,3 +58,9 @@ def test_the_users_code_is_found_even_when_installed(stack):
 )
 def test_activity(stack, expected):
     assert activity_of(frames(MAIN, *stack)) == expected
+
+
+def test_a_generator_that_has_lost_its_callers_is_named_for_the_function_around_it():
+    stack = (Frame("Reader.parse.<locals>.<genexpr>", "/app/a.py", 4),)
+
+    assert UserCode([stack]).reported_frame(stack) == Frame("Reader.parse", "a.py", 4)

@@ -100,9 +100,10 @@ def test_a_line_on_one_rank_is_not_given_to_all_that_share_another(tmp_path, ext
     ]
 
 
-def test_two_lines_in_one_phase_are_two_findings_each_with_its_own_advice(tmp_path):
+@pytest.mark.parametrize("name", ["<genexpr>", "tokenise.<locals>.<genexpr>"])
+def test_two_lines_in_one_phase_are_two_findings_each_with_its_own_advice(tmp_path, name):
     logs = "/app/b.py:2:report /usr/lib/python3.11/logging/__init__.py:9:info"
-    own = {"/app/a.py:1:tokenise /app/a.py:1:<genexpr>": 60, logs: 35}
+    own = {f"/app/a.py:1:tokenise /app/a.py:1:{name}": 60, logs: 35}
 
     first, second = with_lines(tmp_path, [own, own]).findings
 

@@ -14,7 +14,9 @@ from tests.support.unprivileged import as_nobody
 
 
 def process(script, **environment):
-    found = Process(0, 0, 0, "python", ["python", script], environment, None, has_agent=False)
+    found = Process(
+        0, 0, 0, "python", ["python", script], environment, None, has_agent=False, network=0
+    )
     found.has_torch, found.is_in_group = True, False
     return found
 
@@ -81,3 +83,9 @@ def test_loaders_that_come_and_go_are_followed_with_remembered_parents():
 
         assert loader.pid not in loader_pids(os.getpid(), parents)
         assert loader.pid not in parents
+
+
+def test_a_process_that_has_ended_since_it_was_read_keeps_its_rendezvous():
+    gone = process("train.py", MASTER_ADDR="localhost", MASTER_PORT="1")
+
+    assert gone.rendezvous("node") == "node/0:1"
