@@ -49,7 +49,8 @@ class Recovery:
     def finish_abandoned(self, uploads: dict[str, int]) -> None:
         """Resume or merge each session whose lease nobody holds, once its nodes have uploaded.
 
-        `uploads` counts each node's late uploads, which leave leases.
+        `uploads` counts the late uploads of each node that answers. Those leave leases, and so may
+        a node that has come back: its last worker delivered as it ended.
         """
         if self._start is None:
             uploads = {node: one.uploads for node, one in self._unfinished().items()}

@@ -139,7 +139,7 @@ class Launches:
 
     def uploads(self) -> dict[str, int]:
         nodes = list(self._nodes.items())
-        return {name: node.news.uploads for name, node in nodes if node.news and node.news.uploads}
+        return {name: node.news.uploads for name, node in nodes if node.news}
 
     def nodes_of(self, job: str | None, run: str | None) -> set[str]:
         """Return the nodes on which the runs of that name or id are known to be."""

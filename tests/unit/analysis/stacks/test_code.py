@@ -1,5 +1,6 @@
 import pytest
 
+from orch_analysis.schema.stacks import Frame
 from orch_analysis.stacks.code import UserCode, activity_of
 from tests.support.sampled import SITE, frames
 
