@@ -71,3 +71,4 @@ def test_transformers_own_server(tmp_path, client, folder):
 
     assert [role.name for role in summary.roles] == ["inference"]
     assert summary.findings[0].location.endswith("in planted_delay")
+    assert len(summary.findings[0].ranks) == 1

@@ -171,7 +171,9 @@ def _spans(path: Path, warnings: list[str]) -> list[Span]:
         for span in read_spans(path):
             if span.stack not in stacks:
                 stacks[span.stack] = tuple(frame for frame in span.stack if not _is_wrapper(frame))
-            spans.append(span._replace(stack=stacks[span.stack]))
+            # A stack that changes under py-spy can lose every frame but a wrapper's.
+            if stacks[span.stack]:
+                spans.append(span._replace(stack=stacks[span.stack]))
     except InputError as error:
         warnings.append(str(error).replace(str(path), path.name))
     return spans

@@ -18,7 +18,7 @@ from orch_analysis.spans import Ints, Spans
 from orch_analysis.stacks.code import UserCode, activity_of, is_orch, origin
 from orch_analysis.stacks.hints import hint_of
 from orch_analysis.stacks.line import function_of
-from orch_analysis.stacks.waits import awaited
+from orch_analysis.stacks.waits import awaited, takes_requests
 
 GPU_WAIT = "waiting for the GPU"
 _MAX_TICKS = 30_000
@@ -49,7 +49,7 @@ def generates(frames: Iterable[Frame]) -> bool:
 
 
 def reduce_turns(folder: Path, record: RankRecord, gpu_waits: Spans | None) -> Turns | None:
-    """Return what the threads that run its model did in each tick, or else its main thread."""
+    """Return what a process's working threads did in each tick."""
     spans = _of_working_threads(timed_spans(folder, record), record)
     if not spans:
         return None
@@ -86,15 +86,28 @@ def reduce_turns(folder: Path, record: RankRecord, gpu_waits: Spans | None) -> T
 
 
 def _of_working_threads(spans: list[Span], record: RankRecord) -> list[Span]:
-    spans = [span for span in spans if span.stack and not is_orch(span.stack)]
+    """Keep the threads that run the model, or else the main one, and the work done on requests.
+
+    Other threads are left out, since one that sleeps between its chores would pass for busy.
+    """
+    spans = [span for span in spans if not is_orch(span.stack)]
     stacks = {(span.thread.ident, span.stack) for span in spans}
+    trains = bool(record.part and record.part.trains)
+    main = {span.thread.ident for span in spans if span.thread.name == "MainThread"}
     idents = {ident for ident, stack in stacks if activity_of(stack) in _MODEL or _phase(stack)}
     if record.agent and record.agent.thread_id:
-        idents = {record.agent.thread_id} | (
-            set() if record.part and record.part.trains else idents
-        )
-    idents = idents or {span.thread.ident for span in spans if span.thread.name == "MainThread"}
-    return [span for span in spans if span.thread.ident in idents]
+        idents = {record.agent.thread_id} | (set() if trains else idents)
+    idents = idents or main
+    takers = {
+        ident
+        for ident, stack in stacks
+        if takes_requests(stack) or (ident in main and awaited(stack) == "work")
+    }
+    others = set() if trains else takers - idents
+    working = {(ident, s) for ident, s in stacks if ident in others and awaited(s) is None}
+    beside = [span for span in spans if (span.thread.ident, span.stack) in working]
+    # The later of two spans counts, and a handler holds nothing up while the model is at work.
+    return beside + [span for span in spans if span.thread.ident in idents]
 
 
 def _places(

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from orch_analysis.ledger import limits
 from orch_analysis.roles.grid import Member
 from orch_analysis.schema.findings import Finding
-from orch_analysis.schema.stacks import Place
-from orch_analysis.stacks.line import Samples, lines_of
+from orch_analysis.schema.stacks import Frame, Place
+from orch_analysis.stacks.line import Samples, function_of, lines_of
 
 # Scheduling, sampling, scoring and encoding take part of every such job's time.
 _LEAST_SHARE = 3 * limits.LARGE
@@ -24,7 +24,7 @@ def outside_the_model(
             yield Finding(
                 cause="python",
                 cost_ms=step_ms and round(share * step_ms, 2),
-                ranks=[one.rank for one in members],
+                ranks=[one.rank for one in members if _runs(one, line.frame)],
                 location=line.location,
                 predicted_step_ms=step_ms and round((1 - share) * step_ms, 2),
                 title=f"{share:.0%} of {of} goes to {line.frame.name}, outside the model.",
@@ -33,3 +33,7 @@ def outside_the_model(
                 resource="host",
                 confidence="high",
             )
+
+
+def _runs(member: Member, frame: Frame) -> bool:
+    return any(function_of(place.frame) == function_of(frame) for place in member.places)

@@ -22,8 +22,10 @@ _WORK = re.compile(
     r"|ray/_private/worker\.py:main_loop|ray/util/queue\.py:get|concurrent/futures/thread\.py:_worker"
     r"|vllm/.*shm_broadcast\.py:|sglang/.*:(?:on_idle|self_check_during_idle)$"
 )
-# An event loop in native code shows no frame below these while it has nothing to run.
-_EVENT_LOOP = re.compile(r"asyncio/runners\.py:run|uvloop/")
+# No frame shows below these while a native event loop is idle, or a pool runs a bare `recv`.
+_FRAMELESS = re.compile(r"asyncio/runners\.py:run|uvloop/|concurrent/futures/thread\.py:run")
+_DISPATCHER = re.compile(r"asyncio/|uvloop/|anyio/|socketserver\.py:process_request")
+_IDLE_POOL = "concurrent/futures/thread.py:_worker"
 _SIGNAL = re.compile(r"threading\.py:(?:wait|acquire)|multiprocessing/synchronize\.py:wait")
 _KERNEL_READS = re.compile(
     r"sk_wait_data|wait_woken|unix_stream|pipe_read|csk_accept|skb_wait|ep_poll|do_poll|do_select"
@@ -48,13 +50,22 @@ def awaited(stack: Stack, *, is_reading: bool = False) -> Awaited | None:
         calls.append(f"{path}:{frame.name}")
     if any(map(_REPLY.match, calls)) and not any("ray/util/queue" in call for call in calls):
         return "reply"
-    if calls and (_WORK.match(calls[0]) or _EVENT_LOOP.match(calls[0])):
+    if calls and (_WORK.match(calls[0]) or _FRAMELESS.match(calls[0])):
         return "work"
     if any(_WORK.match(call) and not call.endswith(("main_loop", "_worker")) for call in calls):
         return "work"
     if calls and _SIGNAL.match(calls[0]):
         return "signal"
     return "work" if is_reading and activity == "python" else None
+
+
+def takes_requests(stack: Stack) -> bool:
+    """Return whether its thread runs an event loop, a request's handler or a pool's tasks.
+
+    A pool's thread must be seen idle, since a task that never ends is a background loop.
+    """
+    calls = [f"{origin(frame.file).path}:{frame.name}" for frame in stack]
+    return calls[-1] == _IDLE_POOL or any(map(_DISPATCHER.match, calls))
 
 
 def is_read(kernel_wait: str | None) -> bool:

@@ -29,3 +29,4 @@ def test_time_under_one_of_the_agents_wrappers_is_the_jobs(tmp_path):
     wrapped = FORWARD + frames("/agents/orch_agent/patches.py:80:pass_through")
 
     assert times_ms(tmp_path, [(50, wrapped)]) == {FORWARD: 50}
+    assert times_ms(tmp_path, [(50, wrapped), (10, wrapped[-1:])]) == {FORWARD: 50}
