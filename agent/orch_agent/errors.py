@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import opcode
 import sys
-from signal import NSIG, getsignal
+
+# The wrapper in `signal` would swallow a ValueError from a handler that ran inside it.
+from _signal import NSIG, getsignal  # type: ignore[import-not-found]
 from types import FrameType, TracebackType
 
 _RAISE = opcode.opmap["RAISE_VARARGS"]

@@ -29,9 +29,10 @@ class SignalToggle:
     @classmethod
     def from_environment(cls, agent: Agent) -> SignalToggle | None:
         """Return a toggle, or None if none is wanted or the signal cannot be taken from the job."""
-        folder = os.environ.get("ORCH_SIGNAL_DIR")
+        if not (folder := os.environ.get("ORCH_SIGNAL_DIR")):
+            return None
         is_free = signal.getsignal(signal.SIGUSR2) in (signal.SIG_DFL, signal.SIG_IGN)
-        return cls(agent, folder) if folder and is_free and threads.is_main() else None
+        return cls(agent, folder) if is_free and threads.is_main() else None
 
     def flip(self) -> None:
         if self._capture is not None and self._capture is self._agent.capture:

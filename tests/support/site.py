@@ -65,11 +65,11 @@ def store_session(service, job, title="It is slow.", created_ns=None):
     return manifest.id
 
 
-def store_launch(service, job, run, run_id="0a1b2c3d", started_ns=START_NS, exit_code=0):
+def store_launch(service, job, run, run_id="0a1b2c3d", started_ns=START_NS, exit_code=0, late_ns=0):
     """Stores the record of a simulated run that has ended, and returns its launch's name."""
     launch = layout.launch_name(moment(started_ns), run_id)
     pulse = Pulse(time_ns=run.now_ns, step=run.step, boundaries=[])
-    ending = Ending(time_ns=run.now_ns, pulse=pulse, exit_code=exit_code)
+    ending = Ending(time_ns=run.now_ns + late_ns, pulse=pulse, exit_code=exit_code)
     ranks = range(len(run.records))
     kept = KeptHistories(
         job=job,

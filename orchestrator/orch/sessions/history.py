@@ -175,7 +175,7 @@ def _add_ending(history: JobHistory, launch: StoredLaunch) -> Outcome | None:
 def _is_same(launch: StoredLaunch, found: FoundRun, latest: Attempt | None) -> bool:
     if found.stored:
         return launch.name == found.stored.name
-    return launch.ended_ns >= latest.started_ns if latest else launch.is_named(found.id)
+    return launch.alive_ns >= latest.started_ns if latest else launch.is_named(found.id)
 
 
 def _attempt(
@@ -203,7 +203,7 @@ def _leading_to(latest: Attempt | None, launches: list[StoredLaunch]) -> list[At
     """
     attempts = [latest] if latest else []
     for launch in launches:
-        gap_s = (attempts[-1].started_ns - launch.ended_ns) / 1e9
+        gap_s = (attempts[-1].started_ns - launch.alive_ns) / 1e9
         if gap_s < 0:
             continue
         endings, nodes = endings_of(launch.firsts), nodes_of(launch.firsts)
