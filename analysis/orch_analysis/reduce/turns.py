@@ -18,7 +18,7 @@ from orch_analysis.spans import Ints, Spans
 from orch_analysis.stacks.code import UserCode, activity_of, is_orch, origin
 from orch_analysis.stacks.hints import hint_of
 from orch_analysis.stacks.line import function_of
-from orch_analysis.stacks.waits import awaited, takes_requests
+from orch_analysis.stacks.waits import awaited, call_of, takes_requests
 
 GPU_WAIT = "waiting for the GPU"
 _MAX_TICKS = 30_000
@@ -98,16 +98,24 @@ def _of_working_threads(spans: list[Span], record: RankRecord) -> list[Span]:
     if record.agent and record.agent.thread_id:
         idents = {record.agent.thread_id} | (set() if trains else idents)
     idents = idents or main
+    own = [span for span in spans if span.thread.ident in idents]
+    if trains:
+        return own
+    others = [span for span in spans if span.thread.ident not in idents]
+    # The later of two spans counts, and a handler holds nothing up while the model is at work.
+    return _work_on_requests(others, main) + own
+
+
+def _work_on_requests(spans: list[Span], main: set[int | None]) -> list[Span]:
+    """Keep the work of the threads that take requests, without their waits."""
+    stacks = {(span.thread.ident, span.stack) for span in spans}
+    waits = {stack: awaited(stack) for _, stack in stacks}
     takers = {
         ident
         for ident, stack in stacks
-        if takes_requests(stack) or (ident in main and awaited(stack) == "work")
+        if takes_requests(stack) or (ident in main and waits[stack] == "work")
     }
-    others = set() if trains else takers - idents
-    working = {(ident, s) for ident, s in stacks if ident in others and awaited(s) is None}
-    beside = [span for span in spans if (span.thread.ident, span.stack) in working]
-    # The later of two spans counts, and a handler holds nothing up while the model is at work.
-    return beside + [span for span in spans if span.thread.ident in idents]
+    return [span for span in spans if span.thread.ident in takers and waits[span.stack] is None]
 
 
 def _places(
@@ -182,8 +190,7 @@ def _frame(code: UserCode, stack: Stack) -> Frame | None:
 
 @lru_cache(maxsize=4096)
 def _phase(stack: Stack) -> str | None:
-    for frame in reversed(stack):
-        call = f"{origin(frame.file).path}:{frame.name}"
+    for call in map(call_of, reversed(stack)):
         if phase := next((name for name, one in _PHASES.items() if one.match(call)), None):
             return phase
     return None

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from orch_analysis.schema.stacks import Stack
+from orch_analysis.schema.stacks import Frame, Stack
 from orch_analysis.stacks.code import activity_of, origin
 
 Awaited = Literal["work", "signal", "reply", "peers"]
@@ -33,6 +33,11 @@ _KERNEL_READS = re.compile(
 )
 
 
+def call_of(frame: Frame) -> str:
+    """Return the frame as `path:function`, the form in which a library's calls are matched."""
+    return f"{origin(frame.file).path}:{frame.name}"
+
+
 def awaited(stack: Stack, *, is_reading: bool = False) -> Awaited | None:
     """Return what the stack waits for. A wait for a DataLoader is that rank's own time.
 
@@ -44,10 +49,9 @@ def awaited(stack: Stack, *, is_reading: bool = False) -> Awaited | None:
         return "peers" if activity == "communication" else None
     calls: list[str] = []
     for frame in reversed(stack):
-        kind, _, path = origin(frame.file)
-        if kind == "project":
+        if origin(frame.file).kind == "project":
             break
-        calls.append(f"{path}:{frame.name}")
+        calls.append(call_of(frame))
     if any(map(_REPLY.match, calls)) and not any("ray/util/queue" in call for call in calls):
         return "reply"
     if calls and (_WORK.match(calls[0]) or _FRAMELESS.match(calls[0])):
@@ -64,7 +68,7 @@ def takes_requests(stack: Stack) -> bool:
 
     A pool's thread must be seen idle, since a task that never ends is a background loop.
     """
-    calls = [f"{origin(frame.file).path}:{frame.name}" for frame in stack]
+    calls = list(map(call_of, stack))
     return calls[-1] == _IDLE_POOL or any(map(_DISPATCHER.match, calls))
 
 

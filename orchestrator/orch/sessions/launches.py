@@ -78,8 +78,9 @@ class StoredLaunch:
     def alive_ns(self) -> int:
         """Return when it is last known to have run. A restart can begin before an end is seen."""
         ends = (one.ending for kept in self.firsts for one in kept.ranks)
-        seen_ns = (end.pulse.time_ns if end and end.pulse else self.ended_ns for end in ends)
-        return max(seen_ns, default=self.ended_ns)
+        ended_ns = self.ended_ns
+        seen_ns = (end.pulse.time_ns if end and end.pulse else ended_ns for end in ends)
+        return max(seen_ns, default=ended_ns)
 
     def is_named(self, run: str | None) -> bool:
         return any(layout.is_launch(folder, run) for folder in self.folders)
